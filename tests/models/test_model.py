@@ -127,6 +127,7 @@ def test_colour_and_grayscale_are_converted():
         (lambda: Model(Then(tiny.cnn(), lambda logits: logits.argmax(1)))(tiny.images()), "Return the logits"),
         (lambda: Model(nn.Conv2d(3, 2, 1))(tiny.images()), "one row of logits"),
         (lambda: Model(Then(tiny.cnn(classes=1), lambda z: z.sigmoid().clamp(0, 1)))(tiny.images()), "outputs="),
+        (lambda: Model(Then(tiny.cnn(classes=1), lambda z: 1 / (1 + (-z).exp())))(tiny.images()), "outputs="),
         (lambda: Ensemble([]), "at least one"),
         (lambda: Ensemble([tiny.cnn()], [1, 2]), "one per model"),
         (lambda: Ensemble([tiny.cnn(), tiny.cnn()], [1, -1]), "0 or more"),
@@ -169,3 +170,11 @@ def test_evaluating_restores_each_flag_after_an_error():
         assert not any(module.training for module in network.modules())
         raise KeyError
     assert [module.training for module in network.modules()] == before
+
+
+@pytest.mark.parametrize("outputs", ["auto", "logits"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_finds_the_logits_beside_the_features(order, outputs):
+    network, images = tiny.cnn(), tiny.images()
+    both = Then(network[:-1], lambda features: (features, network[-1](features))[::order])
+    torch.testing.assert_close(Model(both, outputs=outputs)(images), network(images))

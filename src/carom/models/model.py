@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from carom.errors import CaromError
-from carom.models.outputs import LastSquash, from_either, from_probabilities, one_unknown_number, unwrap
+from carom.models.outputs import Ending, from_either, from_probabilities, one_unknown_number, unwrap
 
 Size = tuple[int, int]
 Statistic = float | Sequence[float] | Tensor
@@ -126,16 +126,16 @@ class Model(nn.Module):
         return images
 
     def _logits(self, inputs: Tensor) -> Tensor:
-        if self.outputs == "logits":
-            return unwrap(self.module(inputs), len(inputs))
-        squash = LastSquash()
-        with nullcontext() if self._compiled else squash:
+        ending = Ending()
+        with nullcontext() if self._compiled else ending:
             output = self.module(inputs)
-        scores = unwrap(output, len(inputs))
-        if (logits := squash.undo(scores)) is not scores:
+        scores = unwrap(ending.without_features(output), len(inputs))
+        if self.outputs == "logits":
+            return scores
+        if (logits := ending.undo(scores)) is not scores:
             return logits
         if self.outputs == "auto" and scores.shape[1] == 1:
-            reworked = squash.after is not None and squash.after.numel() == len(scores)
+            reworked = ending.after is not None and ending.after.numel() == len(scores)
             if reworked or self._compiled:
                 raise one_unknown_number(self.name)
         return from_probabilities(scores) if self.outputs == "probabilities" else from_either(scores)

@@ -13,14 +13,15 @@ _SQUASHES = {"softmax", "_softmax", "sigmoid", "expit"}
 _COPIES = {"to", "_to_copy", "float", "double", "type_as", "clone", "contiguous"}
 
 
-class LastSquash(TorchFunctionMode):
-    """Remembers the last softmax or sigmoid, so that a model which ends in one can be read just before it.
+class Ending(TorchFunctionMode):
+    """Remembers a model's last linear layer, and its last softmax or sigmoid so that it can be read just before that.
 
     The log of the probabilities would not do: on a confident model they round to 0 and 1, and the gradient is lost.
     """
 
     before: Tensor | None = None
     after: Tensor | None = None
+    head: tuple[Tensor, Tensor] | None = None
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -29,7 +30,21 @@ class LastSquash(TorchFunctionMode):
             self.after = result
         elif name in _SQUASHES:
             self.before, self.after = args[0] if args else kwargs.get("input", kwargs.get("self")), result
+        elif name == "exp":  # Perhaps a sigmoid written out, which cannot be undone.
+            self.before, self.after = None, result
+        elif name == "linear" and args:
+            self.head = args[0], result
         return result
+
+    def without_features(self, output: Any) -> Any:
+        """Of (features, scores), the scores. Any other output stays as it is."""
+        if not (self.head and isinstance(output, tuple | list) and len(output) > 1 and isinstance(output[0], Tensor)):
+            return output
+        features, scores = self.head
+        if output[0].numel() != features.numel() or features.shape == scores.shape:
+            return output
+        fits = (item for item in output[1:] if isinstance(item, Tensor) and item.numel() == scores.numel())
+        return next(fits, output) if output[0].data_ptr() == features.data_ptr() else output
 
     def undo(self, scores: Tensor) -> Tensor:
         """The input of the last squash if `scores` is its output, perhaps reshaped. Otherwise `scores`."""

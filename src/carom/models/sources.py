@@ -58,13 +58,17 @@ def _source(module: str) -> ModuleType:
     return import_module(f"carom.models.{module}")
 
 
+def split_options(spec: str) -> tuple[str, dict[str, str]]:
+    """A model's name, and the text of each of its options."""
+    match = _OPTIONS.fullmatch(spec)
+    return (match[1].strip(), syntax.parse_call(f"model{match[2]}")[1]) if match else (spec, {})
+
+
 def _parse(spec: str) -> tuple[str, Options]:
     if not spec:
         raise CaromError("The model's name is empty. Give one such as resnet50.tv_in1k.")
-    if not (match := _OPTIONS.fullmatch(spec)):
-        return spec, Options()
-    name = match[1].strip()
-    return name, syntax.build(Options, name, syntax.parse_call(f"model{match[2]}")[1])
+    name, options = split_options(spec)
+    return name, syntax.build(Options, name, options)
 
 
 def _prepare_timm(name: str, options: Options) -> Builder:

@@ -1,6 +1,5 @@
 """Naming the models of a run, and telling them apart."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +17,11 @@ from carom.models.ensemble import as_model
 from carom.models.from_factory import FACTORY
 from carom.models.inspect import NORMALISATION, weights_digest
 from carom.models.model import Model
+from carom.models.sources import split_options
 from carom.syntax import spell_value
 
 # A name that `load_model` reads, a module, a list of those, or a mapping from the names to show to those.
 Models = str | nn.Module | Sequence[str | nn.Module] | Mapping[str, str | nn.Module]
-
-_OPTIONS = re.compile(r"\(([^()]*=.*|)\)\s*$")
 
 
 @dataclass(frozen=True)
@@ -77,27 +75,22 @@ def normalised(groups: Sequence[Sequence[str]], **statistics: tuple[float, ...] 
     return [{spec: specs[spec] for spec in group} for group in groups]
 
 
-def _dissect(spec: str) -> tuple[str, str, str, set[str]]:
-    """The model behind any defences; its name; its options; and their keys."""
-    model = parse_defences(spec)[1]
-    match = _OPTIONS.search(model)
-    name, options = (model[: match.start()], match[1]) if match else (model, "")
-    return model, name, options, {key.lower() for key in re.findall(r"(\w+)\s*=", options)}
-
-
 def is_own(spec: str) -> bool:
     """Whether the user supplies the model's code or weights."""
-    _, name, _, keys = _dissect(spec)
+    name, options = split_options(parse_defences(spec)[1].strip())
     factory = FACTORY.fullmatch(name) and not name.lower().startswith("torchvision:")
-    return bool(name and not papers.find(name) and (factory or Path(name).expanduser().exists() or "weights" in keys))
+    own = factory or Path(name).expanduser().exists() or "weights" in options
+    return bool(name and not papers.find(name) and own)
 
 
 def _with_options(spec: str, given: Mapping[str, str]) -> str:
-    model, name, options, keys = _dissect(spec)
-    added = [f"{key}={value}" for key, value in given.items() if key not in keys]
+    model = parse_defences(spec)[1].strip()
+    name, options = split_options(model)
+    added = {key: value for key, value in given.items() if key not in options}
     if not (added and is_own(spec)):
         return spec
-    return f"{spec.strip().removesuffix(model)}{name}({','.join(filter(None, [options, *added]))})"
+    spelled = ",".join(f"{key}={value}" for key, value in (options | added).items())
+    return f"{spec.strip().removesuffix(model)}{name}({spelled})"
 
 
 def defences_of(model: nn.Module) -> str | None:
