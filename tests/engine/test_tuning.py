@@ -12,10 +12,11 @@ from torch.nn.utils import prune
 
 import carom
 import tiny
-from carom.engine import winograd
+from carom.engine import int8, winograd
 from carom.engine.convolution import PackedConv
 from carom.engine.hardware import has_onednn, resolve_precision
 from carom.engine.surrogate import Surrogate, prepare
+from emulation import EmulatedBf16
 
 CPU = torch.device("cpu")
 IMAGES, LABELS = tiny.images(), torch.arange(4)
@@ -227,6 +228,44 @@ def test_half_precision_stays_close_and_keeps_the_state_wide(precision):
     crafted = carom.attack("MI").craft(model, IMAGES, LABELS, precision=precision)
     steps = (crafted.images - IMAGES)[(crafted.images > 0.1) & (crafted.images < 0.9)] * 255 / 1.6
     assert (steps - steps.round()).abs().max() < 1e-3
+
+
+@x86
+@pytest.mark.parametrize("attack", ["MI", "fast"])
+def test_bf16_keeps_the_packed_convolutions(attack):
+    torch.manual_seed(0)
+    model = timm.create_model("test_resnet", num_classes=10, zero_init_last=False).eval()
+    with EmulatedBf16():
+        surrogate = prepare(carom.Model(model), IMAGES.shape[1:], "bf16", CPU, carom.attack(attack).parts.backward)
+        assert close(surrogate.run(IMAGES)[0], model(IMAGES), 0.05)
+    assert surrogate.precision == "bf16"
+    assert count(surrogate, PackedConv) == sum(isinstance(layer, nn.Conv2d) for layer in model.modules())
+
+
+@x86
+@pytest.mark.parametrize("biased", [False, True])
+def test_int8_rounds_each_row_on_its_own_scale(biased):
+    torch.manual_seed(0)
+    weight, bias = torch.randn(70, 200), torch.randn(70) if biased else None
+    x = (torch.randn(2, 5, 200) + 1) * torch.logspace(-4, 4, 5)[:, None]
+    actual, expected = int8.Matrix(weight, bias)(x), F.linear(x, weight, bias)
+    assert ((actual - expected).norm(dim=2) < 0.03 * expected.norm(dim=2)).all()
+
+
+@x86
+def test_int8_gives_a_transformers_gradient():
+    torch.manual_seed(0)
+    model = timm.create_model("test_vit", img_size=32, patch_size=8, embed_dim=128, depth=2, num_classes=10).eval()
+    model.head.weight.data *= 1e-6  # Small gradients must survive the rounding.
+    rounded = tuned_and_checked(model, precision="int8", tolerances=(0.05, 0.05))
+    assert rounded.precision == "int8"
+    assert not close(rounded.run(IMAGES)[0], model(IMAGES), 1e-4)
+
+
+@x86
+def test_int8_is_refused_where_it_would_change_nothing():
+    with pytest.raises(carom.CaromError, match=r"nn\.Linear"):
+        carom.attack("MI")(tiny.cnn(), IMAGES, LABELS, precision="int8")
 
 
 def test_a_model_that_overflows_in_half_precision_runs_in_full():

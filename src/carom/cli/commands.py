@@ -73,7 +73,7 @@ def run(
     target: o.Target = None,
     seed: Annotated[int, o.option("Decides every random draw.", o.ATTACK)] = 0,
     precision: Annotated[
-        Literal["auto", "full", "bf16", "fp16"], o.option("Of crafting. Victims always get full.", o.MACHINE)
+        Literal["auto", "full", "bf16", "fp16", "int8"], o.option("Of crafting. Victims always get full.", o.MACHINE)
     ] = "auto",
     batch_size: o.BatchSize = None,
     device: o.Device = None,

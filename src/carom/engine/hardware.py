@@ -10,7 +10,7 @@ import torch
 from carom.errors import CaromError, suggest
 
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
-PRECISIONS = ("auto", "full", *HALF)
+PRECISIONS = ("auto", "full", *HALF, "int8")
 
 _IMAGENET_PIXELS = 224 * 224
 _BYTES_PER_IMAGE = 160 * 2**20  # What ViT-B keeps for one backward pass at that size, in fp32.
@@ -43,6 +43,8 @@ def resolve_precision(precision: str, device: torch.device) -> str:
     if (precision := str(precision).lower()) not in PRECISIONS:
         known = ", ".join(PRECISIONS)
         raise CaromError(f"There is no precision {precision!r}.{suggest(precision, PRECISIONS)} Use one of {known}.")
+    if precision == "int8" and not has_onednn(device):
+        raise CaromError(f"int8 needs an x86 CPU, which {device} is not. Use the precision auto.")
     if precision != "auto":
         return precision
     if device.type == "cuda":

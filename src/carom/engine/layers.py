@@ -41,7 +41,7 @@ class _SmoothReLU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient * ctx.saved_tensors[0], None, None
+        return ctx.saved_tensors[0].mul_(gradient), None, None  # The engine goes back only once.
 
 
 class SmoothReLU(nn.Module):

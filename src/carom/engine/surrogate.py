@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from carom.engine import int8
 from carom.engine.copying import private_copy
 from carom.engine.fingerprint import fingerprint
 from carom.engine.fusion import fuse
@@ -19,6 +20,7 @@ from carom.errors import CaromError
 from carom.models.inspect import input_size, networks
 
 _FP16_GAIN = 256  # Lifts the early layers' gradients out of fp16's subnormal range.
+_INT8_GAIN = 2**30  # Rounding to int8 adds 1e-8 to the range of each row.
 _NO_GRADIENT = (
     "The surrogate is not differentiable: no gradient leads from its logits to the images. Remove any no_grad, "
     "detach or NumPy step from it, or use it as a victim."
@@ -68,7 +70,7 @@ class Surrogate:
                 raise CaromError(_NO_GRADIENT) from error
 
         def pull_back(slope: Tensor) -> Tensor:
-            gain = _FP16_GAIN if logits.dtype == torch.float16 else 1
+            gain = _FP16_GAIN if logits.dtype == torch.float16 else _INT8_GAIN if self.precision == "int8" else 1
             gradient = None
             if logits.requires_grad:
                 (gradient,) = torch.autograd.grad(logits, inputs, (slope * gain).to(logits.dtype), allow_unused=True)
@@ -106,6 +108,8 @@ def prepare(
     resolved = resolve_precision(precision, device)
     if dtype == torch.float64 and precision == "auto":
         resolved = "full"
+    if resolved == "int8" and not any(map(int8.suits, model.modules())):
+        raise CaromError("int8 speeds up only wide fp32 nn.Linear layers, and the surrogate has none. Use auto.")
     pixels = max(math.prod(shape[1:]), math.prod(input_size(model) or (1,)))
     chunk = chunk_size(device, pixels)
     owner, key = networks(model)[0], (tuple(shape), resolved, device, chunk, tuple(edits), fingerprint(model))
@@ -159,6 +163,8 @@ def _tune(surrogate: Surrogate, precision: str, rewrite: str) -> None:
         # Autocast would convert frozen weights again on every call.
         if type(layer) in (nn.Conv2d, nn.Linear) and precision in HALF and id(layer.weight) not in first_weights:
             layer.to(dtype)
+        if precision == "int8" and int8.suits(layer):
+            int8.round_linear(layer)
 
 
 def _probe(surrogate: Surrogate, shape: Sequence[int]) -> tuple[Tensor, Tensor]:

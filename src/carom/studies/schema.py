@@ -47,7 +47,7 @@ class Options(Table):
     size: Annotated[tuple[int, int] | None, BeforeValidator(_size)] = None
     targeted: bool = False
     target: Annotated[Literal["data", "random"] | int | None, BeforeValidator(_lower)] = None
-    precision: Annotated[Literal["auto", "full", "bf16", "fp16"], BeforeValidator(_lower)] = "auto"
+    precision: Annotated[Literal["auto", "full", "bf16", "fp16", "int8"], BeforeValidator(_lower)] = "auto"
 
 
 class Swept(Options):
