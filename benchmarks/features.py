@@ -114,9 +114,10 @@ def commands():
 
 def defences():
     images, free = pictures(8)[0], nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 10))
-    for name in ("jpeg", "bit-red", "fd", "rp", "nips-r3", "rs"):
+    for name in ("jpeg", "bit-red", "fd", "rp", "nips-r3", "rs", *options.defences):
+        defended = carom.defend(name, free)
         with torch.no_grad():
-            spent = min(seconds(partial(carom.defend(name, free), images)) for _ in range(2))
+            spent = min(seconds(partial(defended, images)) for _ in range(2))
         print(f"{name}: {1000 * spent / 8:.1f} ms an image, beside the classifier")
 
 
@@ -125,5 +126,7 @@ SECTIONS = {section.__name__: section for section in (memory, parts, wrappers, s
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    for section in parser.parse_args().only:
+    parser.add_argument("--defences", nargs="+", default=[], help="more to time, such as 'nrp(weights=NRP.pth)'")
+    options = parser.parse_args()
+    for section in options.only:
         SECTIONS[section]()

@@ -3,6 +3,7 @@
 import typing
 
 import pytest
+import timm
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,7 +15,7 @@ from carom.attacks.names import PARTS
 from carom.syntax import argument_fields, spell_value
 from spy import assert_same, problem, watch
 
-WRAPPERS = ["NGI", "NGI(listing=true)", "NGI(branches=clean+di)", "GI(rounds=1)", "LFF(q=2)", "MLFF(q=2)"]
+WRAPPERS = ["NGI", "NGI(listing=true)", "NGI(branches=clean+di)", "GI(rounds=1)", "LFF(q=2)", "MLFF(q=2)", "Repeat"]
 RULES = ["I", "PGD", "MI", "NI", "Adam", "AdaBelief", "Nadam", "AI-FGTM"]
 ESTIMATORS = ["TI", "PI", "VT(n=2)", "EMI(n=2)", "PGN(n=1)", "MEF(n=2)", "RAP(n=1)", "DeCoWA(n=1)"]
 VIEWS = ["DI", "SI(m=2)", "Mask", "US-MM(n=1,m=2)", "SSA(n=2)", "SIA(n=2)", "BSR(n=2)", "OPS(n=1,m=1)"]
@@ -137,13 +138,15 @@ def other_value(part, field):
 
 BUILT_IN = sorted({part for part in PARTS.values() if part.__module__.startswith("carom.")}, key=lambda p: p.name)
 USUAL = {"n": 2, "m": 2, "q": 3, "rounds": 2, "weight": 50}
-UNUSUAL = {"n": 3, "m": 3, "q": 2, "rounds": 1, "margin": 0.9, "late": 0.9, "scale": 1.5}
+UNUSUAL = {"n": 3, "m": 3, "q": 2, "rounds": 1, "margin": 0.9, "late": 0.9, "scale": 1.5, "limit": 0.1}
 
 
 @pytest.mark.parametrize("part", BUILT_IN, ids=lambda part: part.name)
 def test_every_argument_changes_the_result(part):
     torch.manual_seed(0)
     model = torch.nn.Sequential(*MODEL[:3], torch.nn.MaxPool2d(2), BasicBlock(8, 8), *MODEL[3:]).double()
+    if part.name == "Damp":
+        model = timm.create_model("test_vit", img_size=X.shape[2:], patch_size=4).eval().double()
     fields = argument_fields(part)
     usual = {field.name: USUAL[field.name] for field in fields if field.name in USUAL}
 

@@ -34,6 +34,7 @@ def po_trip(z):
         ("logit", True, lambda z: z[ROWS, TARGETS]),
         ("rce", False, lambda z: relative(z, Y)),
         ("rce", True, lambda z: -relative(z, TARGETS)),
+        ("rival(w=0.25)", False, lambda z: 0.25 * (1 / z.softmax(1)[ROWS, Y] - 1).log() + 0.75 * relative(z, Y)),
         ("prob", True, lambda z: z.softmax(1)[ROWS, TARGETS]),
         ("Po+Trip", True, lambda z: -po_trip(z)),
         (lambda z, classes: ce(z / 3, classes), False, lambda z: ce(z / 3, Y)),

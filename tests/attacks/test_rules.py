@@ -204,3 +204,11 @@ def test_equals_torchattack():
     torchattack = pytest.importorskip("torchattack", reason="`make test` installs this peer")
     reference = torchattack.MIFGSM(MODEL, device=torch.device("cpu"), eps=EPS, alpha=EPS / 10, steps=10, decay=1.0)
     assert_same(carom.attack("MI")(MODEL, X, Y), reference(X, Y).detach())
+
+
+@pytest.mark.parametrize("name", ["MLFF(q=2)-DI", "NGI-VMI(n=2)"])
+def test_repeat_multiplies_the_steps_and_keeps_their_size(name):
+    repeated, longer = carom.attack(f"Repeat(n=3)-{name}", steps=2), carom.attack(name, steps=6, alpha=8 / 255)
+    assert repeated.cost == longer.cost
+    assert repeated.with_cost(longer.cost).steps == 2
+    assert_same(repeated(*problem()), longer(*problem()))

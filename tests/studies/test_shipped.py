@@ -17,6 +17,8 @@ from carom.studies.study import study
 
 ROOT = Path(__file__).parents[2]
 PAPER = ROOT.parent / "shared/papers/ngi.txt"
+FINDINGS = [name for name in shipped.names() if name.startswith("findings-")]
+PAPERS = [name for name in shipped.names() if name not in FINDINGS]
 STAND_INS = {
     "resnet18.a1_in1k",
     "resnet50.a1_in1k",
@@ -60,7 +62,7 @@ def run_small(name, data, out):
     return file, read_findings(folder.path)
 
 
-@pytest.mark.parametrize("name", shipped.names())
+@pytest.mark.parametrize("name", PAPERS)
 def test_runs_on_tiny_models(name, data, tmp_path):
     file, findings = run_small(name, data, tmp_path)
     assert {row.cell.series for row in findings.rows} == {entry.label or entry.name for entry in file.attacks}
@@ -80,7 +82,7 @@ def test_runs_on_tiny_models(name, data, tmp_path):
         assert pytest.approx(figure) in [line[column] for line in tables[table].records]
 
 
-@pytest.mark.parametrize("name", shipped.names())
+@pytest.mark.parametrize("name", PAPERS)
 def test_names_the_papers_models_or_stand_ins_that_download(name):
     file = read_study(name)
     for role, model in file.models.items():
@@ -107,7 +109,14 @@ def test_printed_figures_are_the_papers(number):
 
 def test_the_manual_lists_every_study():
     listed = re.findall(r"^\| `((?:ngi|lff)-[\w-]+)`", (ROOT / "docs/reports.md").read_text(encoding="utf-8"), re.M)
-    assert sorted(listed) == shipped.names()
+    assert sorted(listed) == PAPERS
+
+
+@pytest.mark.parametrize("name", FINDINGS)
+def test_each_study_behind_the_findings_is_valid_and_cited(name):
+    file = read_study(name)
+    assert len(plan_study(file).index.cells) >= len(file.attacks)
+    assert f"`{name}`" in (ROOT / "docs/findings.md").read_text(encoding="utf-8")
 
 
 def test_a_mistyped_name_gets_a_suggestion():

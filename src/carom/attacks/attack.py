@@ -22,6 +22,7 @@ from carom.attacks.names import Recipe, arrange, read_parts
 from carom.attacks.part import MAX_COST
 from carom.attacks.partners import Partners
 from carom.attacks.rules.base import Rule
+from carom.attacks.rules.repeat import Repeat
 from carom.attacks.rules.signed import FGSM, Noise
 from carom.draws import Draws
 from carom.engine.gradients import Engine
@@ -72,6 +73,10 @@ class Attack:
         return self.given_steps or max(part.default_steps or 0 for part in self.parts.parts()) or 10
 
     @property
+    def _repeats(self) -> int:
+        return math.prod(part.n for part in self.parts.wrappers if isinstance(part, Repeat))
+
+    @property
     def alpha(self) -> float:
         wishes = (self.given_alpha, *(part.default_alpha(self.eps, self.steps) for part in self.parts.parts()))
         return next((alpha for alpha in wishes if alpha is not None), self.eps / self.steps)
@@ -79,7 +84,9 @@ class Attack:
     @cached_property
     def cost(self) -> int:
         """Gradients per image, per surrogate."""
-        return walk_cost(self._rule, self.steps)
+        if self.steps * self._repeats > MAX_COST:
+            raise CaromError(f"{self.name} would take more steps than the limit of {MAX_COST:,}.")
+        return walk_cost(self._rule, self.steps * self._repeats)
 
     @property
     def recipe(self) -> str:
@@ -105,7 +112,7 @@ class Attack:
 
         if gradients > MAX_COST:
             raise CaromError(f"{gradients:,} gradients per image are over the limit of {MAX_COST:,}.")
-        steps = bisect_right(range(1, gradients + 1), gradients, key=cost)
+        steps = bisect_right(range(1, gradients // self._repeats + 1), gradients, key=cost)
         if self.cost and not (steps and cost(steps)):
             raise CaromError(f"{self.name} cannot run on {gradients} gradients. Allow more, or lower its arguments.")
         return replace(self, given_steps=steps or 1)
@@ -179,7 +186,7 @@ class Attack:
         eps, alpha = self.eps * per_pixel, self.alpha * per_pixel
         ball = Ball(clean, eps, self.norm)
         context = Context(engine, np.arange(len(clean)), Draws.of(clean, seed), eps, alpha, self.norm, ball, pool)
-        return finish(self._rule, clean, self.steps, context)[0]
+        return finish(self._rule, clean, self.steps * self._repeats, context)[0]
 
 
 def _narrow(adversarial: Tensor, clean: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """Parts that change the surrogate's backward pass and leave its predictions alone."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from torch import nn
 
 from carom.attacks.part import Part, register
-from carom.engine.layers import ScaleGradient, SmoothReLU
+from carom.engine.layers import Damping, ScaleGradient, SigmoidSlope
 from carom.engine.tracing import has_hooks
 from carom.errors import CaromError
 from carom.models.inspect import wrapped
@@ -71,22 +72,53 @@ class SGM(Backward):
         return bool(blocks)
 
 
-@register
 @dataclass(frozen=True)
-class Smooth(Backward):
-    """Give the later nn.ReLU layers the slope of a sigmoid. A model without any stays as it is."""
-
-    width: float = argument(0.25, "width of the sigmoid, as a multiple of the input's root mean square", low=1e-6)
-    share: float = argument(0.9, "share of the ReLU layers, counted from the last", high=1)
-
+class _WherePossible(Backward):
     @property
     def required(self) -> bool:
         return False
 
+
+@register
+@dataclass(frozen=True)
+class Smooth(_WherePossible):
+    """Give the later nn.ReLU layers the slope of a sigmoid. A model without any stays as it is."""
+
+    width: float = argument(0.25, "width of the sigmoid, as a multiple of the input's root mean square", low=1e-6)
+    share: float = argument(0.9, "share of those layers, counted from the last", high=1)
+
     def edit(self, network: nn.Module) -> bool:
+        return self._replace_slopes(network, (nn.ReLU,), None)
+
+    def _replace_slopes(self, network: nn.Module, kinds: tuple[type, ...], limit: float | None) -> bool:
         layers = network.named_modules(remove_duplicate=False)
-        relus = [(name, layer) for name, layer in layers if name and type(layer) is nn.ReLU]
-        for name, relu in relus[len(relus) - round(self.share * len(relus)) :]:
-            if not has_hooks(relu):
-                network.set_submodule(name, SmoothReLU(self.width, relu.inplace))
-        return bool(relus)
+        found = [(name, layer) for name, layer in layers if name and type(layer) in kinds]
+        for name, layer in found[len(found) - round(self.share * len(found)) :]:
+            if not has_hooks(layer):
+                network.set_submodule(name, SigmoidSlope(layer, self.width, limit))
+        return bool(found)
+
+
+@register
+@dataclass(frozen=True)
+class Soften(Smooth):
+    """Smooth for nn.ReLU, nn.SiLU and nn.Hardswish, with a narrower sigmoid in layers where few units are active."""
+
+    limit: float = argument(4.0, "largest width, as a multiple of the positive part's root mean square", low=1e-6)
+
+    def edit(self, network: nn.Module) -> bool:
+        return self._replace_slopes(network, (nn.ReLU, nn.SiLU, nn.Hardswish), self.limit)
+
+
+@register
+@dataclass(frozen=True)
+class Damp(_WherePossible):
+    """Scale the gradient through each layer norm and attention map. A model without nn.LayerNorm stays as it is."""
+
+    norm: float = argument(0.8, "factor at layer norms, which lead into a transformer's residual branches", 0.1, 1)
+    attention: float = argument(0.3, "factor at attention maps", high=1)
+
+    def edit(self, network: nn.Module) -> bool:
+        if found := any(isinstance(layer, nn.LayerNorm) for layer in network.modules()):
+            network.forward = partial(Damping(self.norm, self.attention).around, network.forward)
+        return found

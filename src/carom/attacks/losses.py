@@ -82,6 +82,17 @@ class RCE(Loss):
 
 @register
 @dataclass(frozen=True)
+class Rival(Loss):
+    """RCE that also raises the strongest other classes: w·logsumexp(z without y) + (1 − w)·mean(z) − z_y."""
+
+    w: float = argument(0.5, "weight of the strongest other classes", high=1)
+
+    def against(self, logits: Tensor, classes: Tensor) -> Tensor:
+        return self.w * _log_odds_against(logits, classes) + (1 - self.w) * (logits.mean(1) - _of(logits, classes))
+
+
+@register
+@dataclass(frozen=True)
 class PoTrip(Loss):
     """Poincaré distance from z/‖z‖₁ to the target, plus a triplet term on cosines. Targeted only."""
 

@@ -12,7 +12,7 @@ from carom.attacks.losses import CE, Loss
 from carom.attacks.part import PARTS, Part
 from carom.attacks.part import register as register  # Users take it from here, where the built-in names are taken.
 from carom.attacks.presets import ABLATIONS, PRESETS
-from carom.attacks.rules import adaptive, backtracking, future  # noqa: F401
+from carom.attacks.rules import adaptive, backtracking, future, repeat  # noqa: F401
 from carom.attacks.rules.base import Rule, Update, Wrapper
 from carom.attacks.rules.signed import MI, NI
 from carom.attacks.views import basic, blocks, integrated, mixing, operators, spectrum  # noqa: F401

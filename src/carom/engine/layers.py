@@ -1,10 +1,12 @@
 """Layers with a changed backward pass. The tracer keeps them whole."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 
 class _Scale(torch.autograd.Function):
@@ -29,27 +31,58 @@ class ScaleGradient(nn.Module):
         return _Scale.apply(x, self.factor)
 
 
-class _SmoothReLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, width: float, inplace: bool) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=tuple(range(1, x.dim())), keepdim=True)
-        sharpness = math.sqrt(x[0].numel()) / width / length.clamp_min(1e-3)
-        ctx.save_for_backward((x * sharpness).sigmoid_())
-        if inplace:
-            ctx.mark_dirty(x)
-        return nn.functional.relu(x, inplace)
+class Damping(TorchFunctionMode):
+    """Scales the gradient through layer norms and attention weights, whichever module computes them."""
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.saved_tensors[0].mul_(gradient), None, None  # The engine goes back only once.
-
-
-class SmoothReLU(nn.Module):
-    """A ReLU whose slope is sigmoid(x / (width · rms(x))), with the root mean square taken for each image."""
-
-    def __init__(self, width: float, inplace: bool) -> None:
+    def __init__(self, norm: float, attention: float) -> None:
         super().__init__()
-        self.width, self.inplace = width, inplace
+        self.norm, self.attention = norm, attention
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, factors = getattr(func, "__name__", ""), []
+        if name == "layer_norm":
+            factors = [self.norm]
+        elif name == "scaled_dot_product_attention":
+            factors = [self.attention] * 2  # The queries and the keys.
+        elif name == "softmax" and args and args[0].dim() > 2:
+            factors = [self.attention]
+        scaled = [_Scale.apply(x, factor) for x, factor in zip(args, factors, strict=False)]
+        return func(*scaled, *args[len(scaled) :], **(kwargs or {}))
+
+    def around(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return forward(*args, **kwargs)
+
+
+def _length(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=tuple(range(1, x.dim())), keepdim=True).clamp_min(1e-3)
+
+
+class _SigmoidSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: "SigmoidSlope") -> Tensor:
+        length = _length(x)
+        if layer.limit is not None:
+            length = length.minimum(_length(x.relu()) * (layer.limit / layer.width))
+        ctx.save_for_backward((x * (math.sqrt(x[0].numel()) / layer.width / length)).sigmoid_())
+        if (y := layer.activation(x)) is x:
+            ctx.mark_dirty(x)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0].mul_(gradient), None  # The engine goes back only once.
+
+
+class SigmoidSlope(nn.Module):
+    """An activation whose slope is sigmoid(x / s), where s = min(width · rms(x), limit · rms(relu(x))) for each image.
+
+    Without the limit, the many silent units of a sparse layer can drown the gradient of the few active ones.
+    """
+
+    def __init__(self, activation: nn.Module, width: float, limit: float | None) -> None:
+        super().__init__()
+        self.activation, self.width, self.limit = activation, width, limit
 
     def forward(self, x: Tensor) -> Tensor:
-        return _SmoothReLU.apply(x, self.width, self.inplace)
+        return _SigmoidSlope.apply(x, self)
