@@ -5,6 +5,7 @@ import copy
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch import nn
 
 import carom
 import tiny
+from carom.engine.surrogate import prepare
 
 IMAGES, LABELS = tiny.images(), torch.arange(4)
 ATTACK = carom.attack("NGI-DI", steps=4)
@@ -145,6 +147,20 @@ def test_a_change_to_an_array_or_a_helper_object_is_used():
     model.before.by += 0.2
     assert not torch.equal(craft(model), before)
     assert torch.equal(craft(model), craft(copy.deepcopy(model)))
+
+
+def test_tuning_is_repeated_only_after_a_change_however_deep():
+    model = tiny.cnn()
+    model.config = SimpleNamespace(labels={0: {"names": ["cat"]}})
+    model.config.labels[1] = model.config.labels
+
+    def tuned():
+        return prepare(model, IMAGES.shape[1:], "full", IMAGES.device)
+
+    first = tuned()
+    assert tuned() is first
+    model.config.labels[0]["names"][0] = "dog"
+    assert tuned() is not first
 
 
 def test_labels_index_a_plain_modules_own_1001_outputs():

@@ -1,6 +1,7 @@
 """Noticing that a model has changed since it was tuned."""
 
 from collections.abc import Iterator
+from itertools import chain
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from carom.models.inspect import tensor_hash
 
 
-def _facts(value: Any, depth: int = 0) -> Iterator[object]:
+def _facts(value: Any, seen: set[int], inside: bool = False) -> Iterator[object]:
+    """Only objects that the model holds may come here: the id of a temporary one differs on every call."""
     if isinstance(value, Tensor):
         # The content, because a change through `.data` leaves no other trace.
         yield value.shape, value.dtype, tensor_hash(value)
@@ -20,18 +22,21 @@ def _facts(value: Any, depth: int = 0) -> Iterator[object]:
         yield value.shape, xxhash.xxh3_128_digest(value.tobytes())
     elif isinstance(value, str | int | float | None):
         yield value
-    elif isinstance(value, dict | list | tuple) and depth < 4:
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _facts(item, depth + 1)
+    elif isinstance(value, dict | list | tuple) and id(value) not in seen:
+        seen.add(id(value))  # Every layer of a transformers model holds the same configuration.
+        yield len(value)
+        for item in chain(value, value.values()) if isinstance(value, dict) else value:
+            yield from _facts(item, seen, inside)
     else:
         yield id(value)
-        if hasattr(value, "__dict__") and not isinstance(value, nn.Module | type | ModuleType) and depth < 2:
-            yield from _facts(vars(value), depth + 1)
+        if hasattr(value, "__dict__") and not isinstance(value, nn.Module | type | ModuleType) and not inside:
+            yield from _facts(vars(value), seen, inside=True)
 
 
 def fingerprint(model: nn.Module) -> list[object]:
     """The weights, layers, hooks and attributes of a model, in a form to compare."""
     facts: list[object] = []
+    seen: set[int] = set()
     for module in model.modules():
         facts.append(type(module))
         if isinstance(module, torch.jit.ScriptModule):
@@ -40,5 +45,5 @@ def fingerprint(model: nn.Module) -> list[object]:
             if name == "_modules":
                 facts.append(tuple(value.keys()))
             elif not (isinstance(value, dict | set) and not value) and name != "_non_persistent_buffers_set":
-                facts += (name, *_facts(value))
+                facts += (name, *_facts(value, seen))
     return facts
