@@ -13,7 +13,7 @@ import carom
 from carom.cli.output import print_run
 from carom.data.dataset import open_data
 from carom.data.images import encode_png
-from carom.engine.surrogate import prepare
+from carom.engine.tuning import prepare
 from carom.studies.file import read_study
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -11,7 +11,7 @@ import carom
 import naive
 import tiny
 from carom.attacks.backward import SGM, Damp, Smooth, Soften
-from carom.engine.surrogate import prepare
+from carom.engine.tuning import prepare
 from spy import assert_same, problem
 
 CPU = torch.device("cpu")

@@ -14,7 +14,7 @@ from torch import nn
 
 import carom
 import tiny
-from carom.engine.surrogate import prepare
+from carom.engine.tuning import prepare
 
 IMAGES, LABELS = tiny.images(), torch.arange(4)
 ATTACK = carom.attack("NGI-DI", steps=4)

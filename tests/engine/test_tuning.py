@@ -15,7 +15,8 @@ import tiny
 from carom.engine import int8, winograd
 from carom.engine.convolution import PackedConv
 from carom.engine.hardware import has_onednn, resolve_precision
-from carom.engine.surrogate import Surrogate, prepare
+from carom.engine.surrogate import Surrogate
+from carom.engine.tuning import prepare
 from emulation import EmulatedBf16
 
 CPU = torch.device("cpu")
@@ -43,12 +44,17 @@ def count(surrogate, kind):
     return sum(isinstance(layer, kind) for graph in surrogate.graphs for layer in graph.modules())
 
 
-@pytest.mark.parametrize(("height", "width", "padding"), [(8, 8, 1), (7, 13, 1), (10, 9, 0), (5, 6, 2)])
-def test_winograd_is_a_convolution(height, width, padding):
+@x86
+@pytest.mark.parametrize("taps", [(3, 3), (5, 5), (1, 7), (7, 1), (1, 3), (3, 5)], ids=str)
+@pytest.mark.parametrize(("size", "padding"), [((8, 8), (1, 1)), ((7, 13), (0, 3)), ((70, 59), (2, 0))], ids=str)
+def test_winograd_is_a_convolution(taps, size, padding, monkeypatch):
+    monkeypatch.setattr(winograd, "_CACHED_FLOATS", 1)  # The large images then go one by one.
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(3, 5, height, width), torch.randn(7, 5, 3, 3), torch.randn(7)
-    actual = winograd.convolve(x, winograd.transform_kernel(weight), bias, padding)
-    assert close(actual, F.conv2d(x, weight, bias, padding=padding), 1e-5)
+    x, weight, bias = torch.randn(3, 5, *size), torch.randn(7, 5, *taps), torch.randn(7)
+    expected, tiled = F.conv2d(x, weight, bias, padding=padding), winograd.Winograd(weight, bias, padding)
+    skip = torch.randn_like(expected)
+    assert close(tiled(x), expected, 1e-5)
+    assert close(tiled(x, skip, relu=True), (expected + skip).relu(), 1e-5)
 
 
 @x86
@@ -56,8 +62,10 @@ def test_winograd_is_a_convolution(height, width, padding):
 @pytest.mark.parametrize(
     "shape",
     [
-        {"in_channels": 32, "out_channels": 40, "kernel_size": 3, "padding": 1},
-        {"in_channels": 32, "out_channels": 32, "kernel_size": 3},
+        {"in_channels": 96, "out_channels": 104, "kernel_size": 3, "padding": 1},
+        {"in_channels": 128, "out_channels": 128, "kernel_size": 3},
+        {"in_channels": 160, "out_channels": 192, "kernel_size": (7, 1), "padding": (3, 0)},
+        {"in_channels": 4, "out_channels": 8, "kernel_size": 3, "groups": 4, "stride": (3, 2)},
         {"in_channels": 8, "out_channels": 6, "kernel_size": (1, 7), "padding": (0, 3)},
         {"in_channels": 8, "out_channels": 12, "kernel_size": 3, "padding": 1, "groups": 4},
         {"in_channels": 8, "out_channels": 8, "kernel_size": 5, "padding": 2, "groups": 8, "stride": 2},
@@ -74,11 +82,13 @@ def test_packed_convolution_and_its_gradients(shape, relu):
     conv = nn.Conv2d(**shape)
     x = torch.randn(3, conv.in_channels, 16, 19, requires_grad=True)
     skip = torch.randn_like(conv(x), requires_grad=True)
-    expected, slope = (conv(x) + skip).relu() if relu else conv(x) + skip, torch.randn_like(skip)
-    actual = PackedConv(conv, relu, torch.float32)(x, skip)
-    assert close(actual, expected, 1e-5)
-    for pair in zip(*(torch.autograd.grad(y, (x, skip), slope) for y in (actual, expected)), strict=True):
-        assert close(*pair, 1e-5)
+    slope, gain = torch.randn_like(skip), torch.randn(conv.in_channels)
+    actual, expected = PackedConv(conv, relu, torch.float32, gain)(x, skip), conv(x) + skip
+    assert close(actual, expected.relu() if relu else expected, 1e-5)
+    expected = expected * (actual != 0)  # Rounding decides the ReLU for a value near zero.
+    found, wanted = (torch.autograd.grad(y, (x, skip), slope) for y in (actual, expected))
+    assert close(found[0], wanted[0] * gain[:, None, None], 1e-5)
+    assert close(found[1], wanted[1], 1e-5)
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
@@ -100,7 +110,7 @@ def test_pretrained_models_are_folded_and_packed(name):
 
 
 def test_folding_without_onednn(monkeypatch):
-    monkeypatch.setattr("carom.engine.surrogate.has_onednn", lambda device: False)
+    monkeypatch.setattr("carom.engine.tuning.has_onednn", lambda device: False)
     surrogate = tuned_and_checked(tiny.cnn())
     assert surrogate.channels_last
     assert (count(surrogate, nn.Conv2d), count(surrogate, nn.BatchNorm2d)) == (2, 0)

@@ -28,7 +28,7 @@ from carom.draws import Draws
 from carom.engine.gradients import Engine
 from carom.engine.hardware import reusing_memory
 from carom.engine.isolation import isolated
-from carom.engine.surrogate import device_for, prepare
+from carom.engine.tuning import device_for, prepare
 from carom.errors import CaromError
 from carom.models.ensemble import as_model
 

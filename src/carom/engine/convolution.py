@@ -1,69 +1,42 @@
 """A frozen convolution for x86 CPUs: weights packed once, the skip and ReLU fused in, and only the input's gradient."""
 
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, pixel_shuffle
+from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
-from carom.engine import winograd
-
-Pair = tuple[int, int]
-_onednn = torch.ops.mkldnn
+from carom.engine import onednn, winograd
+from carom.engine.onednn import Pair
 
 
-def _packer(reorder: Callable[..., Tensor], weight: Tensor) -> Callable[..., Tensor]:
-    """The weight in oneDNN's layout for a geometry and an input shape.
-
-    The layout varies with the batch, and a wrong one is converted slowly on every call. Few sizes recur in one attack.
-    """
-    return lru_cache(maxsize=3)(lambda *geometry: reorder(weight.contiguous(), *geometry))
-
-
-class _Kernel:
-    """One convolution, run by Winograd's method where that is faster and by oneDNN otherwise."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, padding: Pair, stride: Pair, groups: int) -> None:
-        self.weight, self.bias = weight, bias
-        self.geometry = (padding, stride, (1, 1), groups)
-        square = weight.shape[2:] == (3, 3) and padding[0] == padding[1] and stride == (1, 1) and groups == 1
-        self.tiles = square and weight.dtype == torch.float32 and min(weight.shape[:2]) >= 32
-        self.packed = _packer(_onednn._reorder_convolution_weight, weight)
-
-    @cached_property
-    def transformed(self) -> Tensor:
-        return winograd.transform_kernel(self.weight)
-
-    def __call__(self, x: Tensor, skip: Tensor | None = None, relu: bool = False) -> Tensor:
-        padding = self.geometry[0][0]
-        if self.tiles and winograd.pays(len(x), x.shape[2] + 2 * padding - 2, x.shape[3] + 2 * padding - 2):
-            y = winograd.convolve(x, self.transformed, self.bias, padding)
-            y = y if skip is None else y.add_(skip)
-            return y.relu_() if relu else y
-        x, operands = _channels_last(x), (self.packed(*self.geometry, x.shape), self.bias, *self.geometry)
-        if skip is None:
-            return _onednn._convolution_pointwise(x, *operands, "relu" if relu else "none", [], "")
-        after = "relu" if relu else None
-        return _onednn._convolution_pointwise.binary(x, _channels_last(skip), *operands, "add", None, after, [], None)
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last)
+def _kernel(
+    weight: Tensor, bias: Tensor | None, padding: Pair, stride: Pair = (1, 1), groups: int = 1
+) -> Callable[..., Tensor]:
+    """One convolution, run by Winograd's method where that is faster."""
+    direct = onednn.Convolution(lambda: weight, bias, padding, stride, groups)
+    if stride != (1, 1) or groups > 1 or not winograd.fits(weight):
+        return direct
+    tiled = winograd.Winograd(weight, bias, padding)
+    return lambda x, *after: (tiled if winograd.pays(len(x), x.shape[2:], weight.shape, padding) else direct)(x, *after)
 
 
 class PackedConv(nn.Module):
-    """relu(conv(x) + skip), where the skip and the ReLU are optional."""
+    """relu(conv(x) + skip), where the skip and the ReLU are optional.
 
-    def __init__(self, conv: nn.Conv2d, relu: bool, dtype: torch.dtype) -> None:
+    The gradient at x is multiplied by `gain`, a number or one for each channel, at no cost.
+    """
+
+    def __init__(self, conv: nn.Conv2d, relu: bool, dtype: torch.dtype, gain: Tensor | None = None) -> None:
         super().__init__()
-        self.relu, self.groups = relu, conv.groups
+        self.relu, self.groups, self.dtype, self.gain = relu, conv.groups, dtype, gain
         self.padding: Pair = (int(conv.padding[0]), int(conv.padding[1]))
         self.stride: Pair = (conv.stride[0], conv.stride[1])
-        weight, bias = conv.weight.detach().to(dtype), None if conv.bias is None else conv.bias.detach().to(dtype)
-        self.kernel = _Kernel(weight, bias, self.padding, self.stride, self.groups)
-        self._transposed = _packer(_onednn._reorder_convolution_transpose_weight, weight)
+        self.taps: Pair = (conv.kernel_size[0], conv.kernel_size[1])
+        self._weight, bias = conv.weight.detach().to(dtype), None if conv.bias is None else conv.bias.detach().to(dtype)
+        self.kernel = _kernel(self._weight, bias, self.padding, self.stride, self.groups)
 
     @staticmethod
     def accepts(conv: nn.Conv2d) -> bool:
@@ -72,36 +45,46 @@ class PackedConv(nn.Module):
         return all(padding < side for padding, side in zip(conv.padding, conv.kernel_size, strict=True))
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
-        dtype = self.kernel.weight.dtype
-        return _Apply.apply(x.to(dtype), None if skip is None else skip.to(dtype), self)
+        return _Apply.apply(x.to(self.dtype), None if skip is None else skip.to(self.dtype), self)
 
     @cached_property
-    def _mirrored(self) -> _Kernel:
-        """At stride 1 the gradient is a convolution too, with the kernel turned round."""
-        weight = self.kernel.weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
-        padding = (weight.shape[2] - 1 - self.padding[0], weight.shape[3] - 1 - self.padding[1])
-        return _Kernel(weight, None, padding, (1, 1), self.groups)
-
-    @cached_property
-    def _phases(self) -> _Kernel:
-        """At stride s it is s² convolutions, one for each phase, which fill a vector register that RGB cannot."""
-        weight, stride = self.kernel.weight, self.stride[0]
-        weight = pad(weight, (0, -weight.shape[3] % stride, 0, -weight.shape[2] % stride))
-        weight = nn.functional.pixel_unshuffle(weight, stride).transpose(0, 1).flip(2, 3)
-        return _Kernel(weight, None, (weight.shape[2] - 1, weight.shape[3] - 1), (1, 1), 1)
-
-    def pull_back(self, gradient: Tensor, size: Pair) -> Tensor:
-        """The gradient at an input of the given height and width."""
-        if self.stride == (1, 1):
-            return self._mirrored(gradient)
-        weight, (top, left) = self.kernel.weight, self.padding
+    def pull_back(self) -> Callable[[Tensor, Pair], Tensor]:
+        """From the gradient at the output, and the input's height and width, to the gradient at the input."""
+        grouped = self._weight.unflatten(0, (self.groups, -1))
+        if self.gain is not None:
+            gain = self.gain.expand(self.groups * grouped.shape[2]).reshape(self.groups, 1, -1, 1, 1)
+            grouped = (grouped * gain).to(self.dtype)
+        weight = grouped.flatten(0, 1)
+        # For a depthwise layer in bf16, oneDNN's transposed kernel takes 35 times the instructions of this one.
+        if self.stride == (1, 1) or (self.groups > 1 and weight.shape[1] == 1):
+            padding = (self.taps[0] - 1 - self.padding[0], self.taps[1] - 1 - self.padding[1])
+            mirrored = _kernel(grouped.transpose(1, 2).flatten(0, 1).flip(2, 3), None, padding, groups=self.groups)
+            return lambda gradient, size: mirrored(self._at_stride_one(gradient, size))
         if weight.shape[1] <= 4 and self.groups == 1 and self.stride[0] == self.stride[1]:
-            padded = pixel_shuffle(self._phases(gradient), self.stride[0])
-            return pad(padded, (-left, size[1] + left - padded.shape[3], -top, size[0] + top - padded.shape[2]))
-        unread = tuple((size[i] + 2 * self.padding[i] - weight.shape[2 + i]) % self.stride[i] for i in (0, 1))
-        geometry = (self.padding, unread, self.stride, (1, 1), self.groups)
-        gradient, packed = _channels_last(gradient), self._transposed(*geometry, gradient.shape)
-        return _onednn._convolution_transpose_pointwise(gradient, packed, None, *geometry, "none", [], "")
+            return _by_phases(weight, self.stride[0], *self.padding)
+        return onednn.Transposed(lambda: weight, self.taps, self.padding, self.stride, self.groups)
+
+    def _at_stride_one(self, gradient: Tensor, size: Pair) -> Tensor:
+        """The gradient with zeros at the outputs that the stride left out."""
+        if self.stride == (1, 1):
+            return gradient
+        height, width = (size[i] + 2 * self.padding[i] - self.taps[i] + 1 for i in (0, 1))
+        spread = gradient.new_zeros(len(gradient), height, width, gradient.shape[1]).permute(0, 3, 1, 2)
+        spread[:, :, :: self.stride[0], :: self.stride[1]] = gradient
+        return spread
+
+
+def _by_phases(weight: Tensor, stride: int, top: int, left: int) -> Callable[[Tensor, Pair], Tensor]:
+    """At stride s the gradient is s² convolutions, one for each phase, which fill a vector register that RGB cannot."""
+    weight = pad(weight, (0, -weight.shape[3] % stride, 0, -weight.shape[2] % stride))
+    weight = pixel_unshuffle(weight, stride).transpose(0, 1).flip(2, 3)
+    phases = _kernel(weight, None, (weight.shape[2] - 1, weight.shape[3] - 1))
+
+    def pull_back(gradient: Tensor, size: Pair) -> Tensor:
+        padded = pixel_shuffle(phases(gradient), stride)
+        return pad(padded, (-left, size[1] + left - padded.shape[3], -top, size[0] + top - padded.shape[2]))
+
+    return pull_back
 
 
 class _Apply(torch.autograd.Function):
@@ -116,6 +99,6 @@ class _Apply(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         if ctx.conv.relu:
-            gradient = torch.ops.aten.threshold_backward(_channels_last(gradient), *ctx.saved_tensors, 0)
+            gradient = torch.ops.aten.threshold_backward(onednn.channels_last(gradient), *ctx.saved_tensors, 0)
         at_input = ctx.conv.pull_back(gradient, ctx.size) if ctx.needs_input_grad[0] else None
         return at_input, gradient if ctx.needs_input_grad[1] else None, None

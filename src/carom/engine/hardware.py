@@ -71,7 +71,8 @@ def reusing_memory() -> Iterator[None]:
     if platform.libc_ver()[0] != "glibc":
         yield
         return
-    mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+    mallopt, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -3, -4
+    mallopt(mmap_max, 0)  # Else whatever exceeds the next limit is mapped afresh each time.
     mallopt(mmap_threshold, 32 << 20)
     mallopt(trim_threshold, 2**31 - 1)
     try:
@@ -79,3 +80,4 @@ def reusing_memory() -> Iterator[None]:
     finally:
         # With the first setting, these are the limits that glibc grows to by itself in a program with large arrays.
         mallopt(trim_threshold, 64 << 20)
+        mallopt(mmap_max, 65536)

@@ -54,12 +54,12 @@ class _Product(torch.autograd.Function):
         return ctx.transposed(gradient), None, None
 
 
-def _linear(weight: Tensor, bias: Tensor | None, matrices: tuple[Matrix, Matrix], x: Tensor) -> Tensor:
-    # One row an image is a classifier's head, which costs little and decides the logits.
-    return _Product.apply(x, *matrices) if x.dim() > 2 else nn.functional.linear(x, weight, bias)
+def _linear(matrix: Matrix, transposed: Matrix, x: Tensor) -> Tensor:
+    return _Product.apply(x, matrix, transposed)
 
 
-def round_linear(layer: nn.Linear) -> None:
+def round_linear(layer: nn.Module) -> None:
     """Make the layer compute in int8, in place. It keeps its weights for any code that reads them."""
+    assert suits(layer)
     weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
-    vars(layer)["forward"] = partial(_linear, weight, bias, (Matrix(weight, bias), Matrix(weight.T, None)))
+    vars(layer)["forward"] = partial(_linear, Matrix(weight, bias), Matrix(weight.T, None))

@@ -31,6 +31,27 @@ class ScaleGradient(nn.Module):
         return _Scale.apply(x, self.factor)
 
 
+class _Unscaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, norm: nn.Module) -> Tensor:
+        return norm(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class ForwardNorm(nn.Module):
+    """A frozen batch norm that passes the gradient on as it is, because a later convolution has scaled it."""
+
+    def __init__(self, norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Unscaled.apply(x, self.norm)
+
+
 class Damping(TorchFunctionMode):
     """Scales the gradient through layer norms and attention weights, whichever module computes them."""
 

@@ -21,9 +21,14 @@ def has_hooks(module: nn.Module) -> bool:
     return any(value for name, value in vars(module).items() if name.endswith("_hooks") and "state_dict" not in name)
 
 
+def is_plain(module: nn.Module) -> bool:
+    """Whether calling it runs its class's `forward` and nothing else."""
+    return not has_hooks(module) and "forward" not in vars(module)
+
+
 def _speaks_only_torch(module: nn.Module) -> bool:
     """Whether tracing is sure to capture all of its forward pass: it logs, counts and reads nothing outside."""
-    if has_hooks(module) or "forward" in vars(module):
+    if not is_plain(module):
         return False
     home = getattr(type(module).forward, "__module__", "")
     if home.partition(".")[0] in _LIBRARIES or home == layers.__name__:

@@ -1,32 +1,64 @@
-"""3×3 convolution by Winograd's F(4×4, 3×3), which needs a quarter of the multiplications (Lavin and Gray 2016).
+"""Convolution by Winograd's method, which needs a quarter of the multiplications for 3×3 (Lavin and Gray 2016).
 
 Both of its transforms are sparse sums of pixels. With channels last a pixel is a row of a table, so `embedding_bag`
 does each transform in one pass, with the padding, tiling and cropping written into its indices.
 """
 
-from functools import lru_cache
+import math
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-_INPUT = [
-    [4, 0, -5, 0, 1, 0],
-    [0, -4, -4, 1, 1, 0],
-    [0, 4, -4, -1, 1, 0],
-    [0, -2, -1, 2, 1, 0],
-    [0, 2, -1, -2, 1, 0],
-    [0, 4, 0, -5, 0, 1],
-]
-_KERNEL = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]  # In 24ths.
-_OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
-_IN_EVERY_OUTPUT = 7  # The point (1, 1) enters each output with weight 1, so it can carry the bias.
+from carom.engine import onednn
+from carom.engine.onednn import Pair
+
+_TILE = {1: 1, 3: 4, 5: 4, 7: 3}  # Outputs in a tile, by the kernel's side. Larger ones lose more in their sums.
+_POINTS = (
+    1,
+    -1,
+    0,
+    2,
+    -2,
+    1 / 2,
+    -1 / 2,
+    3 / 2,
+)  # 1 enters every output with weight 1, so it carries the bias.
+_CACHED_FLOATS = 2**22  # Images are transformed in groups of about this size, which stay in the CPU's cache.
+_ENOUGH_TILES = 192  # Fewer make too thin a matrix product.
+_MOST_TILES = 16384  # In one image, to bound the tables.
 
 
-def _both_axes(matrix: list[list[int]]) -> Tensor:
-    one = torch.tensor(matrix, dtype=torch.float32, device="cpu")
-    return torch.kron(one, one)
+class _Matrices(NamedTuple):
+    input: Tensor
+    kernel: Tensor
+    output: Tensor
+
+
+def _along(taps: int) -> _Matrices:
+    """Toom-Cook for one axis: evaluate at a few points and at infinity, multiply, and interpolate."""
+    size = _TILE[taps] + taps - 1
+    points = torch.tensor(_POINTS[: size - 1], dtype=torch.float64, device="cpu")
+
+    def evaluate(terms: int) -> Tensor:
+        powers = pad(torch.vander(points, terms, increasing=True), (0, 0, 0, 1))
+        powers[-1, -1] = 1
+        return powers
+
+    return _Matrices(evaluate(size).inverse().T.round(decimals=12), evaluate(taps), evaluate(_TILE[taps]).T)
+
+
+@cache
+def _matrices(taps: Pair) -> _Matrices:
+    pairs = zip(_along(taps[0]), _along(taps[1]), strict=True)
+    return _Matrices(*(torch.kron(down.contiguous(), across.contiguous()).float() for down, across in pairs))
+
+
+def _transformed(weight: Tensor, taps: Pair) -> Tensor:
+    """(out, in, height, width) to (points · out, in, 1, 1)."""
+    return (_matrices(taps).kernel @ weight.reshape(-1, math.prod(taps)).T).view(-1, weight.shape[1], 1, 1)
 
 
 class _Sums(NamedTuple):
@@ -48,38 +80,66 @@ def _for_batch(rows: Tensor, weights: Tensor, images: int, stride: int) -> _Sums
     return _Sums(rows.flatten().int(), weights[used].repeat(images), offsets.int())
 
 
-@lru_cache(maxsize=48)
-def _transforms(images: int, height: int, width: int, padding: int) -> tuple[_Sums, _Sums]:
-    out_height, out_width = height + 2 * padding - 2, width + 2 * padding - 2
-    pixels = torch.arange(height * width).view(height, width)
-    pixels = pad(pixels, (padding, padding + -out_width % 4, padding, padding + -out_height % 4), value=-1)
-    tiles = pixels.unfold(0, 6, 4).unfold(1, 6, 4).flatten(2)
-    down, across = tiles.shape[:2]
-    into = _for_batch(tiles[:, :, None], _both_axes(_INPUT) * (tiles[:, :, None] >= 0), images, height * width)
-    y, x = torch.meshgrid(torch.arange(out_height), torch.arange(out_width), indexing="ij")
-    products = (y // 4 * across + x // 4)[..., None] + torch.arange(36) * (images * down * across)
-    return into, _for_batch(products, _both_axes(_OUTPUT)[y % 4 * 4 + x % 4], images, down * across)
+@lru_cache(maxsize=96)
+def _transforms(images: int, size: Pair, out: Pair, taps: Pair, padding: Pair) -> tuple[_Sums, _Sums]:
+    matrices, high, wide = _matrices(taps), _TILE[taps[0]], _TILE[taps[1]]
+    margins = (padding[1], padding[1] + -out[1] % wide, padding[0], padding[0] + -out[0] % high)
+    pixels = pad(torch.arange(math.prod(size)).view(size), margins, value=-1)
+    tiles = pixels.unfold(0, high + taps[0] - 1, high).unfold(1, wide + taps[1] - 1, wide).flatten(2)
+    across, points = tiles.shape[1:]
+    into = _for_batch(tiles[:, :, None], matrices.input * (tiles[:, :, None] >= 0), images, math.prod(size))
+    y, x = torch.meshgrid(torch.arange(out[0]), torch.arange(out[1]), indexing="ij")
+    products = (y // high * across + x // wide)[..., None] * points + torch.arange(points)
+    return into, _for_batch(products, matrices.output[y % high * wide + x % wide], images, tiles.numel())
 
 
-def pays(images: int, height: int, width: int) -> bool:
-    """Whether an output of this size fills enough tiles to beat a direct convolution, with tables of modest size."""
-    tiles = -(-height // 4) * -(-width // 4)
-    return 32 <= images * tiles <= 16384 and height * width >= 0.6 * 16 * tiles
+def _output(size: Pair, taps: Pair, padding: Pair) -> tuple[Pair, int]:
+    """The height and width of the result, and the tiles that cover it."""
+    height, width = (size[i] + 2 * padding[i] - taps[i] + 1 for i in (0, 1))
+    return (height, width), math.ceil(height / _TILE[taps[0]]) * math.ceil(width / _TILE[taps[1]])
 
 
-def transform_kernel(weight: Tensor) -> Tensor:
-    """(out, in, 3, 3) to (36, in, out)."""
-    return (_both_axes(_KERNEL) / 24**2 @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(36, -1, len(weight))
+def fits(weight: Tensor) -> bool:
+    taps = weight.shape[2:]
+    return weight.dtype == torch.float32 and taps != (1, 1) and all(side in _TILE for side in taps)
 
 
-def convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, padding: int) -> Tensor:
-    """A stride-1 convolution of fp32 images with a transformed kernel. The result has its channels last."""
-    images, channels, height, width = x.shape
-    into, back = _transforms(images, height, width, padding)
-    points = into(x.detach().permute(0, 2, 3, 1).contiguous().view(-1, channels))
-    products = torch.bmm(points.view(-1, 36, channels).transpose(0, 1), kernel)
-    if bias is not None:
-        products[_IN_EVERY_OUTPUT] += bias
-    pixels = back(products.flatten(0, 1)).view(images, height + 2 * padding - 2, width + 2 * padding - 2, -1)
-    # Autograd forbids in-place changes to a view made inside a custom function; detaching ends the view.
-    return pixels.permute(0, 3, 1, 2).detach()
+@lru_cache(maxsize=1024)
+def pays(images: int, size: Pair, kernel: tuple[int, int, int, int], padding: Pair) -> bool:
+    """Whether it beats a direct convolution. That is counted and not timed, so that results repeat."""
+    outputs, inputs, taps = kernel[0], kernel[1], kernel[2:]
+    (out, tiles), matrices = _output(size, taps, padding), _matrices(taps)
+    # In multiplications of a direct convolution, as measured: a term of a sparse sum costs 4 for each channel
+    # and for 24 more, and fetching the larger kernel costs as much as 10 tiles.
+    terms = matrices.input.count_nonzero() * (inputs + 24) + matrices.output.count_nonzero() * (outputs + 24)
+    cost = 4 * images * tiles * int(terms) + (1.25 * images * tiles + 10) * len(matrices.kernel) * inputs * outputs
+    return tiles <= _MOST_TILES and cost < images * math.prod(out) * math.prod(kernel)
+
+
+class Winograd:
+    """relu(conv(x) + skip) at stride 1, without groups, for a weight that `fits`."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, padding: Pair) -> None:
+        self.outputs, self.padding = len(weight), padding
+        self.taps: Pair = (weight.shape[2], weight.shape[3])
+        self.points = len(_matrices(self.taps).kernel)
+        # One matrix product for each point of a tile is a 1×1 convolution in groups.
+        bias = None if bias is None else pad(bias, (0, (self.points - 1) * self.outputs))
+        self.products = onednn.Convolution(partial(_transformed, weight, self.taps), bias, groups=self.points)
+
+    def __call__(self, x: Tensor, skip: Tensor | None = None, relu: bool = False) -> Tensor:
+        images, inputs, height, width = x.shape
+        out, tiles = _output((height, width), self.taps, self.padding)
+        most = max(_CACHED_FLOATS // (tiles * self.points * (inputs + self.outputs)), math.ceil(_ENOUGH_TILES / tiles))
+        together = math.ceil(images / math.ceil(images / most))
+        y = torch.empty(images, self.outputs, *out, dtype=x.dtype, memory_format=torch.channels_last)
+        for rows in (slice(start, start + together) for start in range(0, images, together)):
+            group = x[rows].detach().permute(0, 2, 3, 1).contiguous()
+            into, back = _transforms(len(group), (height, width), out, self.taps, self.padding)
+            points = into(group.view(-1, inputs)).view(1, -1, 1, self.points * inputs)
+            products = self.products(points.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            part = back(products.view(-1, self.outputs)).view(-1, *out, self.outputs).permute(0, 3, 1, 2)
+            if skip is not None:
+                part += skip[rows]
+            torch.clamp_min(part, 0 if relu else -math.inf, out=y[rows])
+        return y

@@ -15,7 +15,7 @@ _NAMES_SHOWN = 5
 
 def summarise(folder: RunFolder) -> Results:
     """The results of a run whose images are made, before any victim."""
-    skipped, flagged, over_budget = {}, [], []
+    skipped, flagged, over_budget, precisions = {}, [], [], set()
     sums, counts, linf, l2 = Counter[str](), Counter[str](), 0.0, 0.0
     for record in read_lines(ImageRecord, folder.images_file):
         if not (distortion := record.distortion):
@@ -23,6 +23,7 @@ def summarise(folder: RunFolder) -> Results:
             continue
         flagged += [record.id] * record.flagged
         over_budget += [record.id] * record.over_budget
+        precisions.add(record.precision)
         linf, l2 = max(linf, distortion.linf), max(l2, distortion.l2)
         values = distortion.model_dump(exclude_none=True) | {"gradients": record.gradients, "seconds": record.seconds}
         sums.update(values)
@@ -30,8 +31,11 @@ def summarise(folder: RunFolder) -> Results:
     if not counts:
         raise CaromError("No image could be attacked. {}: {}".format(*next(iter(skipped.items()))))
     means = {key: sums[key] / count for key, count in counts.items()}
+    manifest = folder.manifest()
+    # A surrogate that disagrees with itself in the chosen precision ran in full.
+    used = " and ".join(sorted(precisions)) or manifest.precision
     results = Results(
-        **dict(folder.manifest()),
+        **dict(manifest.model_copy(update={"precision": used})),
         n=counts["rms"],
         skipped=skipped,
         flagged=flagged,
