@@ -9,86 +9,17 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
+from torchvision.models import DenseNet
 
 import carom
 import tiny
-from carom.engine import int8, winograd
 from carom.engine.convolution import PackedConv
 from carom.engine.hardware import has_onednn, resolve_precision
+from carom.engine.layers import ForwardNorm, ScaleGradient
 from carom.engine.surrogate import Surrogate
 from carom.engine.tuning import prepare
 from emulation import EmulatedBf16
-
-CPU = torch.device("cpu")
-IMAGES, LABELS = tiny.images(), torch.arange(4)
-x86 = pytest.mark.skipif(not has_onednn(CPU), reason="needs oneDNN on x86")
-
-
-def close(actual, expected, tolerance):
-    return (actual - expected).norm() <= tolerance * expected.norm()
-
-
-def tuned_and_checked(model, images=IMAGES, precision="full", tolerances=(1e-4, 0.02)):
-    model = model if isinstance(model, carom.Model) else carom.Model(model)
-    surrogate = prepare(model, images.shape[1:], precision, CPU)
-    logits, pull_back = surrogate.run(images)
-    x = images.clone().requires_grad_()
-    expected = model(x)
-    slope = torch.linspace(-1, 1, logits.numel()).view(logits.shape).sin()
-    assert close(logits, expected, tolerances[0])
-    assert close(pull_back(slope), torch.autograd.grad(expected, x, slope)[0], tolerances[1])
-    return surrogate
-
-
-def count(surrogate, kind):
-    return sum(isinstance(layer, kind) for graph in surrogate.graphs for layer in graph.modules())
-
-
-@x86
-@pytest.mark.parametrize("taps", [(3, 3), (5, 5), (1, 7), (7, 1), (1, 3), (3, 5)], ids=str)
-@pytest.mark.parametrize(("size", "padding"), [((8, 8), (1, 1)), ((7, 13), (0, 3)), ((70, 59), (2, 0))], ids=str)
-def test_winograd_is_a_convolution(taps, size, padding, monkeypatch):
-    monkeypatch.setattr(winograd, "_CACHED_FLOATS", 1)  # The large images then go one by one.
-    torch.manual_seed(0)
-    x, weight, bias = torch.randn(3, 5, *size), torch.randn(7, 5, *taps), torch.randn(7)
-    expected, tiled = F.conv2d(x, weight, bias, padding=padding), winograd.Winograd(weight, bias, padding)
-    skip = torch.randn_like(expected)
-    assert close(tiled(x), expected, 1e-5)
-    assert close(tiled(x, skip, relu=True), (expected + skip).relu(), 1e-5)
-
-
-@x86
-@pytest.mark.parametrize("relu", [False, True])
-@pytest.mark.parametrize(
-    "shape",
-    [
-        {"in_channels": 96, "out_channels": 104, "kernel_size": 3, "padding": 1},
-        {"in_channels": 128, "out_channels": 128, "kernel_size": 3},
-        {"in_channels": 160, "out_channels": 192, "kernel_size": (7, 1), "padding": (3, 0)},
-        {"in_channels": 4, "out_channels": 8, "kernel_size": 3, "groups": 4, "stride": (3, 2)},
-        {"in_channels": 8, "out_channels": 6, "kernel_size": (1, 7), "padding": (0, 3)},
-        {"in_channels": 8, "out_channels": 12, "kernel_size": 3, "padding": 1, "groups": 4},
-        {"in_channels": 8, "out_channels": 8, "kernel_size": 5, "padding": 2, "groups": 8, "stride": 2},
-        {"in_channels": 8, "out_channels": 6, "kernel_size": 1, "stride": 2, "bias": False},
-        {"in_channels": 8, "out_channels": 6, "kernel_size": 3, "stride": (2, 1)},
-        {"in_channels": 3, "out_channels": 6, "kernel_size": 7, "stride": 2, "padding": 3},
-        {"in_channels": 3, "out_channels": 6, "kernel_size": 3, "stride": 2},
-        {"in_channels": 1, "out_channels": 6, "kernel_size": 4, "stride": 4},
-    ],
-    ids=str,
-)
-def test_packed_convolution_and_its_gradients(shape, relu):
-    torch.manual_seed(0)
-    conv = nn.Conv2d(**shape)
-    x = torch.randn(3, conv.in_channels, 16, 19, requires_grad=True)
-    skip = torch.randn_like(conv(x), requires_grad=True)
-    slope, gain = torch.randn_like(skip), torch.randn(conv.in_channels)
-    actual, expected = PackedConv(conv, relu, torch.float32, gain)(x, skip), conv(x) + skip
-    assert close(actual, expected.relu() if relu else expected, 1e-5)
-    expected = expected * (actual != 0)  # Rounding decides the ReLU for a value near zero.
-    found, wanted = (torch.autograd.grad(y, (x, skip), slope) for y in (actual, expected))
-    assert close(found[0], wanted[0] * gain[:, None, None], 1e-5)
-    assert close(found[1], wanted[1], 1e-5)
+from engine.support import CPU, IMAGES, LABELS, close, count, tuned_and_checked, x86
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
@@ -107,6 +38,19 @@ def test_library_architectures_are_tuned(name):
 def test_pretrained_models_are_folded_and_packed(name):
     surrogate = tuned_and_checked(carom.load_model(name), tiny.images(2, 224, 224))
     assert count(surrogate, PackedConv) >= 20 or not has_onednn(CPU)
+
+
+@x86
+@pytest.mark.parametrize("attack", ["MI", "SGM", "SGM-Soften"])
+@pytest.mark.parametrize("dense", [False, True])
+def test_scales_of_the_gradient_move_into_the_convolutions(attack, dense):
+    torch.manual_seed(0)
+    model = DenseNet(8, (2, 2), 8, num_classes=10) if dense else timm.create_model("test_resnet", num_classes=10)
+    for norm in (layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)):
+        nn.init.normal_(norm.weight), nn.init.uniform_(norm.running_var, 0.5, 2)
+    surrogate = tuned_and_checked(model.eval(), edits=carom.attack(attack).parts.backward)
+    assert count(surrogate, ScaleGradient) == 0
+    assert count(surrogate, ForwardNorm) == (5 if dense else 0)
 
 
 def test_folding_without_onednn(monkeypatch):
@@ -253,16 +197,6 @@ def test_bf16_keeps_the_packed_convolutions(attack):
 
 
 @x86
-@pytest.mark.parametrize("biased", [False, True])
-def test_int8_rounds_each_row_on_its_own_scale(biased):
-    torch.manual_seed(0)
-    weight, bias = torch.randn(70, 200), torch.randn(70) if biased else None
-    x = (torch.randn(2, 5, 200) + 1) * torch.logspace(-4, 4, 5)[:, None]
-    actual, expected = int8.Matrix(weight, bias)(x), F.linear(x, weight, bias)
-    assert ((actual - expected).norm(dim=2) < 0.03 * expected.norm(dim=2)).all()
-
-
-@x86
 def test_int8_gives_a_transformers_gradient():
     torch.manual_seed(0)
     model = timm.create_model("test_vit", img_size=32, patch_size=8, embed_dim=128, depth=2, num_classes=10).eval()
@@ -276,6 +210,12 @@ def test_int8_gives_a_transformers_gradient():
 def test_int8_is_refused_where_it_would_change_nothing():
     with pytest.raises(carom.CaromError, match=r"nn\.Linear"):
         carom.attack("MI")(tiny.cnn(), IMAGES, LABELS, precision="int8")
+
+
+@x86
+def test_int8_is_not_claimed_for_a_wide_head_alone():
+    model = nn.Sequential(tiny.cnn(classes=128), nn.Linear(128, 128))
+    assert carom.attack("MI").craft(model, IMAGES, LABELS, precision="int8").precision == "full"
 
 
 def test_a_model_that_overflows_in_half_precision_runs_in_full():

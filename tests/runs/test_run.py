@@ -223,3 +223,10 @@ def test_another_tools_images_are_scored_and_breaches_named(labelled, out, tmp_p
     (theirs / "01.png").rename(theirs / "stray.png")
     with pytest.raises(CaromError, match="stray"):
         evaluate_images(theirs, OTHER, out=tmp_path / "stray", **options)
+
+
+def test_results_name_the_precision_that_was_used(photos, out):
+    overflows = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 10))
+    nn.init.constant_(overflows[1].bias, 1e6)
+    assert run("FGSM", overflows, data=photos, out=out, precision="fp16").precision == "full"
+    assert run("FGSM", overflows, data=photos, out=out, precision="fp16").n == 12

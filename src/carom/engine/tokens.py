@@ -32,10 +32,10 @@ def watching(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
 
 
 def leading(reached: dict[str, list[Tensor]]) -> dict[str, int]:
-    """The layers of which only a few tokens at the start got a gradient, and how many."""
+    """The layers where only the class token, and perhaps a distillation token, got a gradient, and how many did."""
     single = {name: calls[0] for name, calls in reached.items() if len(calls) == 1 and calls[0].dim() == 1}
-    counts = {name: int(tokens.nonzero().max()) + 1 for name, tokens in single.items() if tokens.any()}
-    return {name: count for name, count in counts.items() if 4 * count <= len(single[name])}
+    first = {name: tokens for name, tokens in single.items() if len(tokens) > 2 and tokens[0] and not tokens[2:].any()}
+    return {name: int(tokens.sum()) for name, tokens in first.items()}
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def spoiling(model: nn.Module, counts: dict[str, int]) -> Iterator[None]:
 
 
 def _first_tokens(forward: Callable[[Tensor], Tensor], count: int, x: Tensor) -> Tensor:
-    return pad(forward(x[:, :count]), (0, 0, 0, x.shape[1] - count))
+    return pad(forward(x[:, :count].contiguous()), (0, 0, 0, x.shape[1] - count))
 
 
 def skip_unread(model: nn.Module, counts: dict[str, int]) -> None:
