@@ -113,12 +113,14 @@ def commands():
 
 
 def defences():
-    images, free = pictures(8)[0], nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 10))
+    images = pictures(8)[0].contiguous(memory_format=torch.channels_last)  # As victims get them.
+    free = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 10))
     for name in ("jpeg", "bit-red", "fd", "rp", "nips-r3", "rs", *options.defences):
-        defended = carom.defend(name, free)
+        defended = carom.defend(name, None if name.startswith("hgd") else free)
+        batch = images[:1] if name in options.defences else images  # A learned one can take minutes.
         with torch.no_grad():
-            spent = min(seconds(partial(defended, images)) for _ in range(2))
-        print(f"{name}: {1000 * spent / 8:.1f} ms an image, beside the classifier")
+            spent = min(seconds(partial(defended, batch)) for _ in range(2))
+        print(f"{name}: {1000 * spent / len(batch):.1f} ms an image, beside the classifier")
 
 
 SECTIONS = {section.__name__: section for section in (memory, parts, wrappers, small, defences, commands)}

@@ -18,7 +18,7 @@ import torchattacks
 import carom
 from carom.engine.hardware import pick_device, resolve_precision
 
-MODELS = {"resnet50": 224, "inception_v3": 299, "vit_base_patch16_224": 224}
+MODELS = ["resnet50", "inception_v3", "vit_base_patch16_224"]
 
 # carom's name, the copies that the peers stack into one batch, and the peers' constructors. Copies are fewer than the
 # defaults, on both sides, to keep a run short.
@@ -35,8 +35,8 @@ ATTACKS = {
 
 class Bench:
     def __init__(self, name, device, gradients):
-        self.device, self.gradients, self.side = device, gradients, MODELS[name]
         self.model = timm.create_model(name).eval().requires_grad_(False).to(device)
+        self.device, self.gradients, self.side = device, gradients, self.model.pretrained_cfg["input_size"][-1]
         # Fresh batch norms would let activations vanish into slow subnormal numbers.
         with torch.no_grad():
             for norm in (layer for layer in self.model.modules() if isinstance(layer, torch.nn.BatchNorm2d)):
@@ -75,7 +75,7 @@ def per_image(name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--models", nargs="+", default=MODELS, help="timm architectures")
     parser.add_argument("--attacks", nargs="+", default=list(ATTACKS), choices=ATTACKS)
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--device")

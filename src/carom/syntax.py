@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 from carom.errors import CaromError, suggest
 
 T = TypeVar("T")
+Precision = Literal["auto", "full", "bf16", "fp16", "int8"]
 
 _CALL = re.compile(r"([^()]+?)\s*(?:\((.*)\))?", re.DOTALL)
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

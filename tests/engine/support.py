@@ -1,18 +1,21 @@
 """Comparing a tuned copy with the model that it was made from."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 import carom
 import tiny
-from carom.engine.hardware import has_onednn
+from carom.engine.hardware import has_onednn, resolve_precision
 from carom.engine.tuning import prepare
+from emulation import EmulatedBf16
 
 CPU = torch.device("cpu")
 IMAGES, LABELS = tiny.images(), torch.arange(4)
 x86 = pytest.mark.skipif(not has_onednn(CPU), reason="needs oneDNN on x86")
+bf16_kernels = nullcontext if resolve_precision("auto", CPU) == "bf16" else EmulatedBf16
 
 
 def close(actual, expected, tolerance):

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from carom.engine import int8, winograd
 from carom.engine.attention import BatchedAttention
 from carom.engine.convolution import PackedConv
-from engine.support import close, x86
+from engine.support import bf16_kernels, close, x86
 
 
 @x86
@@ -25,6 +25,7 @@ def test_winograd_is_a_convolution(taps, size, padding, monkeypatch):
 
 
 @x86
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
 @pytest.mark.parametrize("relu", [False, True])
 @pytest.mark.parametrize(
     "shape",
@@ -44,18 +45,20 @@ def test_winograd_is_a_convolution(taps, size, padding, monkeypatch):
     ],
     ids=str,
 )
-def test_packed_convolution_and_its_gradients(shape, relu):
+def test_packed_convolution_and_its_gradients(shape, relu, dtype, tolerance):
     torch.manual_seed(0)
     conv = nn.Conv2d(**shape)
     x = torch.randn(3, conv.in_channels, 16, 19, requires_grad=True)
     skip = torch.randn_like(conv(x), requires_grad=True)
     slope, gain = torch.randn_like(skip), torch.randn(conv.in_channels)
-    actual, expected = PackedConv(conv, relu, torch.float32, gain)(x, skip), conv(x) + skip
-    assert close(actual, expected.relu() if relu else expected, 1e-5)
-    expected = expected * (actual != 0)  # Rounding decides the ReLU for a value near zero.
-    found, wanted = (torch.autograd.grad(y, (x, skip), slope) for y in (actual, expected))
-    assert close(found[0], wanted[0] * gain[:, None, None], 1e-5)
-    assert close(found[1], wanted[1], 1e-5)
+    with bf16_kernels():
+        actual, expected = PackedConv(conv, relu, dtype, gain)(x, skip), conv(x) + skip
+        found = torch.autograd.grad(actual, (x, skip), slope)
+    assert close(actual, expected.relu() if relu else expected, tolerance)
+    passed = actual > 0 if relu else 1  # Rounding decides the ReLU for a value near zero.
+    wanted = torch.autograd.grad(expected, (x, skip), slope * passed)
+    assert close(found[0], wanted[0] * gain[:, None, None], tolerance)
+    assert close(found[1], wanted[1], tolerance)
 
 
 @x86

@@ -11,8 +11,7 @@ from transformers import ViTConfig, ViTForImageClassification
 import carom
 from carom.engine.attention import BatchedAttention
 from carom.engine.tuning import prepare
-from emulation import EmulatedBf16
-from engine.support import CPU, IMAGES, tuned_and_checked, x86
+from engine.support import CPU, IMAGES, bf16_kernels, tuned_and_checked, x86
 
 
 def from_timm(**options):
@@ -80,7 +79,7 @@ def test_a_backward_part_that_reads_all_tokens_still_gets_them():
 @pytest.mark.parametrize("attack", ["MI", "Damp"])
 def test_bf16_keeps_the_batched_attention(attack):
     torch.manual_seed(0)
-    with EmulatedBf16():
+    with bf16_kernels():
         edits = carom.attack(attack).parts.backward
         surrogate = tuned_and_checked(from_timm().eval(), precision="bf16", tolerances=(0.03, 0.03), edits=edits)
     assert (surrogate.precision, surrogate.mode) == ("bf16", BatchedAttention)

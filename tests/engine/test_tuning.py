@@ -18,8 +18,7 @@ from carom.engine.hardware import has_onednn, resolve_precision
 from carom.engine.layers import ForwardNorm, ScaleGradient
 from carom.engine.surrogate import Surrogate
 from carom.engine.tuning import prepare
-from emulation import EmulatedBf16
-from engine.support import CPU, IMAGES, LABELS, close, count, tuned_and_checked, x86
+from engine.support import CPU, IMAGES, LABELS, bf16_kernels, close, count, tuned_and_checked, x86
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
@@ -189,7 +188,7 @@ def test_half_precision_stays_close_and_keeps_the_state_wide(precision):
 def test_bf16_keeps_the_packed_convolutions(attack):
     torch.manual_seed(0)
     model = timm.create_model("test_resnet", num_classes=10, zero_init_last=False).eval()
-    with EmulatedBf16():
+    with bf16_kernels():
         surrogate = prepare(carom.Model(model), IMAGES.shape[1:], "bf16", CPU, carom.attack(attack).parts.backward)
         assert close(surrogate.run(IMAGES)[0], model(IMAGES), 0.05)
     assert surrogate.precision == "bf16"

@@ -88,7 +88,7 @@ class Rival(Loss):
     w: float = argument(0.5, "weight of the strongest other classes", high=1)
 
     def against(self, logits: Tensor, classes: Tensor) -> Tensor:
-        return self.w * _log_odds_against(logits, classes) + (1 - self.w) * (logits.mean(1) - _of(logits, classes))
+        return self.w * _log_odds_against(logits, classes) + (1 - self.w) * RCE().against(logits, classes)
 
 
 @register

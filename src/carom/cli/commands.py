@@ -1,14 +1,14 @@
 """The commands. Each reads its options, calls one function, and prints the result."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
 from carom.cli import options as o
 from carom.cli import output
 from carom.errors import CaromError
-from carom.syntax import parse_size
+from carom.syntax import Precision, parse_size
 
 app = typer.Typer(
     help="Measure how well adversarial images crafted on one classifier fool others.",
@@ -72,9 +72,7 @@ def run(
     targeted: o.Targeted = False,
     target: o.Target = None,
     seed: Annotated[int, o.option("Decides every random draw.", o.ATTACK)] = 0,
-    precision: Annotated[
-        Literal["auto", "full", "bf16", "fp16", "int8"], o.option("Of crafting. Victims always get full.", o.MACHINE)
-    ] = "auto",
+    precision: Annotated[Precision, o.option("Of crafting. Victims always get full.", o.MACHINE)] = "auto",
     batch_size: o.BatchSize = None,
     device: o.Device = None,
     imports: o.Imports = None,

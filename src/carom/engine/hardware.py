@@ -4,13 +4,15 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import get_args
 
 import torch
 
 from carom.errors import CaromError, suggest
+from carom.syntax import Precision
 
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
-PRECISIONS = ("auto", "full", *HALF, "int8")
+PRECISIONS = get_args(Precision)
 
 _IMAGENET_PIXELS = 224 * 224
 _BYTES_PER_IMAGE = 160 * 2**20  # What ViT-B keeps for one backward pass at that size, in fp32.

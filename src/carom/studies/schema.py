@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from carom.runs.schema import Norm
-from carom.syntax import parse_number, parse_size
+from carom.syntax import Precision, parse_number, parse_size
 
 
 def _expand(key: str) -> BeforeValidator:
@@ -47,7 +47,7 @@ class Options(Table):
     size: Annotated[tuple[int, int] | None, BeforeValidator(_size)] = None
     targeted: bool = False
     target: Annotated[Literal["data", "random"] | int | None, BeforeValidator(_lower)] = None
-    precision: Annotated[Literal["auto", "full", "bf16", "fp16", "int8"], BeforeValidator(_lower)] = "auto"
+    precision: Annotated[Precision, BeforeValidator(_lower)] = "auto"
 
 
 class Swept(Options):
