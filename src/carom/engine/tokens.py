@@ -23,9 +23,13 @@ def watching(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
     """For each call of each linear layer on a sequence or a grid, which tokens then get a gradient."""
     reached: dict[str, list[Tensor]] = defaultdict(list)
 
+    def note(name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            reached[name].append(gradient.any(-1).any(0))
+
     def watch(name: str, _layer: nn.Module, _inputs: object, output: Tensor) -> None:
         if output.dim() > 2 and output.requires_grad:
-            output.register_hook(lambda gradient: reached[name].append(gradient.any(-1).any(0)))
+            output.register_hook(partial(note, name))
 
     with _hooked(model, [name for name, layer in model.named_modules() if type(layer) is nn.Linear], watch):
         yield reached

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 from weakref import WeakKeyDictionary
@@ -100,7 +101,7 @@ def _plans(plain: Surrogate, precision: str) -> Iterator[tuple[str, str]]:
         yield from ((each, rewrite) for rewrite in rewrites if (each, rewrite) != ("full", "none"))
 
 
-def _tune(surrogate: Surrogate, precision: str, rewrite: str, wide: Sequence[str]) -> None:
+def _tune(surrogate: Surrogate, precision: str, rewrite: str) -> None:
     model, dtype = surrogate.model, HALF.get(precision, torch.float32)
     surrogate.precision, surrogate.channels_last = precision, rewrite != "none"
     if rewrite != "none":
@@ -113,8 +114,6 @@ def _tune(surrogate: Surrogate, precision: str, rewrite: str, wide: Sequence[str
         # Autocast would convert frozen weights again on every call.
         if type(layer) in (nn.Conv2d, nn.Linear) and precision in HALF and id(layer.weight) not in first_weights:
             layer.to(dtype)
-    for name in wide if precision == "int8" else ():
-        int8.round_linear(model.get_submodule(name))
 
 
 def _probe(surrogate: Surrogate, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -129,14 +128,14 @@ def _probe(surrogate: Surrogate, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
         return logits.detach().float(), pull_back(slope).float()
 
 
-def _agree(found: Sequence[Tensor], expected: Sequence[Tensor], tolerances: tuple[float, float]) -> bool:
-    return all((a - b).norm() <= limit * b.norm() for a, b, limit in zip(found, expected, tolerances, strict=True))
+def _agrees(surrogate: Surrogate, shape: Sequence[int], expected: Sequence[Tensor], limits: Sequence[float]) -> bool:
+    """Whether the probe's logits and gradient are within these relative distances of the expected ones."""
+    found = _probe(surrogate, shape)
+    return all((a - b).norm() <= limit * b.norm() for a, b, limit in zip(found, expected, limits, strict=True))
 
 
-def _fastest(plain: Surrogate, fresh: Callable[[], Surrogate], shape: Sequence[int], precision: str) -> Surrogate:
-    plans = list(_plans(plain, precision))
-    if not plans:
-        return plain
+def _survey(plain: Surrogate, shape: Sequence[int]) -> tuple[Sequence[Tensor], list[str], dict[str, int]]:
+    """The probe's results, the linear layers that see many tokens, and how many tokens are read of some of them."""
     with tokens.watching(plain.model) as reached:
         try:
             expected = _probe(plain, shape)
@@ -144,24 +143,33 @@ def _fastest(plain: Surrogate, fresh: Callable[[], Surrogate], shape: Sequence[i
             plain.pairs = True
             expected = _probe(plain, shape)
     read = tokens.leading(reached) if plain.dtype == torch.float32 else {}
-    with tokens.spoiling(plain.model, read):
-        if read and not _agree(_probe(plain, shape), expected, (1e-5, 1e-4)):
-            read = {}
-    # A layer that sees one row an image, as a classifier's head does, costs little and decides the logits.
-    wide = [name for name in reached if name not in read and int8.suits(plain.model.get_submodule(name))]
+    with suppress(Exception), tokens.spoiling(plain.model, read):
+        if read and _agrees(plain, shape, expected, (1e-5, 1e-4)):
+            return expected, list(reached), read
+    return expected, list(reached), {}
+
+
+def _fastest(plain: Surrogate, fresh: Callable[[], Surrogate], shape: Sequence[int], precision: str) -> Surrogate:
+    plans = list(_plans(plain, precision))
+    if not plans:
+        return plain
+    expected, tokenwise, read = _survey(plain, shape)
+    # A classifier's head is not among them: it costs little and decides the logits.
+    wide = [name for name in tokenwise if name not in read and int8.suits(plain.model.get_submodule(name))]
     candidate = plain
     for each, rewrite in plans:
         if each == "int8" and not wide:
             continue
-        try:
-            _tune(candidate, each, rewrite, wide)
-            if reached and each in HALF and rewrite == "pack":
+        # The model may not suit the plan, for example by calling `view` on an activation.
+        with suppress(Exception):
+            _tune(candidate, each, rewrite)
+            for name in wide if each == "int8" else ():
+                int8.round_linear(candidate.model.get_submodule(name))
+            if tokenwise and each in HALF and rewrite == "pack":
                 candidate.mode = BatchedAttention
             tokens.skip_unread(candidate.model, read)
             # Rounding flips some ReLUs, so gradients agree less closely than logits.
-            if _agree(_probe(candidate, shape), expected, (1e-3, 0.05) if each == "full" else (0.15, 0.9)):
+            if _agrees(candidate, shape, expected, (1e-3, 0.05) if each == "full" else (0.15, 0.9)):
                 return candidate
-        except Exception:  # The model does not suit this plan, for example by calling `view` on an activation.
-            pass
         candidate = replace(fresh(), pairs=plain.pairs)
     return candidate
