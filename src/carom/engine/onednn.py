@@ -40,13 +40,16 @@ class Convolution:
         stride: Pair = (1, 1),
         groups: int = 1,
     ) -> None:
-        self.bias, self.geometry = bias, (padding, stride, (1, 1), groups)
+        self.bias, self.groups, self.geometry = bias, groups, (padding, stride, (1, 1), groups)
         self.packed = _packer(_ops._reorder_convolution_weight, weight)
 
     def __call__(self, x: Tensor, skip: Tensor | None = None, relu: bool = False) -> Tensor:
         x, operands = channels_last(x), (self.packed(*self.geometry, x.shape), self.bias, *self.geometry)
         if skip is None:
             return _ops._convolution_pointwise(x, *operands, "relu" if relu else "none", [], "")
+        if self.groups > 1:  # torch does not fuse a skip there, and its substitute fails in bf16.
+            y = self(x).add_(skip)
+            return y.relu_() if relu else y
         after = "relu" if relu else None
         return _ops._convolution_pointwise.binary(x, channels_last(skip), *operands, "add", None, after, [], None)
 
