@@ -183,6 +183,18 @@ def test_half_precision_stays_close_and_keeps_the_state_wide(precision):
     assert (steps - steps.round()).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=x86)])
+def test_half_precision_sees_changes_under_one_level(onednn, monkeypatch):
+    monkeypatch.setattr("carom.engine.tuning.has_onednn", lambda device: onednn)
+    torch.manual_seed(0)
+    edges = nn.Conv2d(3, 10, 2, bias=False)
+    edges.weight.data -= edges.weight.mean((2, 3), keepdim=True).detach()
+    model = nn.Sequential(edges, nn.AdaptiveMaxPool2d(1), nn.Flatten())
+    with bf16_kernels():
+        surrogate = tuned_and_checked(model, 0.7 + IMAGES / 255, "bf16", tolerances=(0.01, 2))
+    assert surrogate.precision == "bf16"
+
+
 @x86
 @pytest.mark.parametrize("attack", ["MI", "fast"])
 def test_bf16_keeps_the_packed_convolutions(attack):

@@ -23,6 +23,11 @@ def _kernel(
     return lambda x, *after: (tiled if winograd.pays(len(x), x.shape[2:], weight.shape, padding) else direct)(x, *after)
 
 
+def reads_pixels(layer: nn.Module) -> bool:
+    """Whether it is a stem. It stays in fp32, because rounding the image is bf16's largest single error."""
+    return type(layer) is nn.Conv2d and layer.in_channels <= 4 and layer.groups == 1
+
+
 class PackedConv(nn.Module):
     """relu(conv(x) + skip), where the skip and the ReLU are optional.
 
@@ -35,7 +40,9 @@ class PackedConv(nn.Module):
         self.padding: Pair = (int(conv.padding[0]), int(conv.padding[1]))
         self.stride: Pair = (conv.stride[0], conv.stride[1])
         self.taps: Pair = (conv.kernel_size[0], conv.kernel_size[1])
-        self._weight, bias = conv.weight.detach().to(dtype), None if conv.bias is None else conv.bias.detach().to(dtype)
+        self._stem = reads_pixels(conv)
+        self._weight = conv.weight.detach().to(torch.float32 if self._stem else dtype)
+        bias = None if conv.bias is None else conv.bias.detach().to(self._weight)
         self.kernel = _kernel(self._weight, bias, self.padding, self.stride, self.groups)
 
     @staticmethod
@@ -45,12 +52,12 @@ class PackedConv(nn.Module):
         return all(padding < side for padding, side in zip(conv.padding, conv.kernel_size, strict=True))
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
-        return _Apply.apply(x.to(self.dtype), None if skip is None else skip.to(self.dtype), self)
+        return _Apply.apply(x.to(self._weight), None if skip is None else skip.to(self._weight), self)
 
     @cached_property
     def pull_back(self) -> Callable[[Tensor, Pair], Tensor]:
         """From the gradient at the output, and the input's height and width, to the gradient at the input."""
-        grouped = self._weight.unflatten(0, (self.groups, -1))
+        grouped = self._weight.to(self.dtype).unflatten(0, (self.groups, -1))
         if self.gain is not None:
             gain = self.gain.expand(self.groups * grouped.shape[2]).reshape(self.groups, 1, -1, 1, 1)
             grouped = (grouped * gain).to(self.dtype)
@@ -60,7 +67,7 @@ class PackedConv(nn.Module):
             padding = (self.taps[0] - 1 - self.padding[0], self.taps[1] - 1 - self.padding[1])
             mirrored = _kernel(grouped.transpose(1, 2).flatten(0, 1).flip(2, 3), None, padding, groups=self.groups)
             return lambda gradient, size: mirrored(self._at_stride_one(gradient, size))
-        if weight.shape[1] <= 4 and self.groups == 1 and self.stride[0] == self.stride[1]:
+        if self._stem and self.stride[0] == self.stride[1]:
             return _by_phases(weight, self.stride[0], *self.padding)
         return onednn.Transposed(lambda: weight, self.taps, self.padding, self.stride, self.groups)
 
@@ -90,7 +97,7 @@ def _by_phases(weight: Tensor, stride: int, top: int, left: int) -> Callable[[Te
 class _Apply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, skip: Tensor | None, conv: PackedConv) -> Tensor:
-        y = conv.kernel(x, skip, conv.relu)
+        y = conv.kernel(x, skip, conv.relu).to(conv.dtype)
         ctx.conv, ctx.size = conv, x.shape[2:]
         if conv.relu:
             ctx.save_for_backward(y)

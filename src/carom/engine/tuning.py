@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from carom.engine import int8, tokens
 from carom.engine.attention import BatchedAttention
+from carom.engine.convolution import reads_pixels
 from carom.engine.copying import private_copy
 from carom.engine.fingerprint import fingerprint
 from carom.engine.fusion import fuse
@@ -101,6 +103,11 @@ def _plans(plain: Surrogate, precision: str) -> Iterator[tuple[str, str]]:
         yield from ((each, rewrite) for rewrite in rewrites if (each, rewrite) != ("full", "none"))
 
 
+def _without_autocast(forward: Callable[[Tensor], Tensor], dtype: torch.dtype, x: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        return forward(x.float()).to(dtype)
+
+
 def _tune(surrogate: Surrogate, precision: str, rewrite: str) -> None:
     model, dtype = surrogate.model, HALF.get(precision, torch.float32)
     surrogate.precision, surrogate.channels_last = precision, rewrite != "none"
@@ -111,9 +118,12 @@ def _tune(surrogate: Surrogate, precision: str, rewrite: str) -> None:
     for layer in nn.ModuleList([model, *surrogate.graphs]).modules():
         if type(layer) is nn.Conv2d and rewrite == "fold":
             layer.to(memory_format=torch.channels_last)
-        # Autocast would convert frozen weights again on every call.
-        if type(layer) in (nn.Conv2d, nn.Linear) and precision in HALF and id(layer.weight) not in first_weights:
-            layer.to(dtype)
+        if precision not in HALF:
+            continue
+        if reads_pixels(layer) and layer.weight.dtype == torch.float32:
+            vars(layer)["forward"] = partial(_without_autocast, layer.forward, dtype)
+        elif type(layer) in (nn.Conv2d, nn.Linear) and id(layer.weight) not in first_weights:
+            layer.to(dtype)  # Autocast would convert frozen weights again on every call.
 
 
 def _probe(surrogate: Surrogate, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
