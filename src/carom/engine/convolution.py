@@ -69,7 +69,7 @@ class PackedConv(nn.Module):
             return lambda gradient, size: mirrored(self._at_stride_one(gradient, size))
         if self._stem and self.stride[0] == self.stride[1]:
             return _by_phases(weight, self.stride[0], *self.padding)
-        return onednn.Transposed(lambda: weight, self.taps, self.padding, self.stride, self.groups)
+        return onednn.Transposed(weight, self.padding, self.stride, self.groups)
 
     def _at_stride_one(self, gradient: Tensor, size: Pair) -> Tensor:
         """The gradient with zeros at the outputs that the stride left out."""

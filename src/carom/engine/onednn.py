@@ -57,9 +57,9 @@ class Convolution:
 class Transposed:
     """The gradient at the input of a convolution with any stride."""
 
-    def __init__(self, weight: Callable[[], Tensor], taps: Pair, padding: Pair, stride: Pair, groups: int) -> None:
-        self.taps, self.padding, self.stride, self.groups = taps, padding, stride, groups
-        self.packed = _packer(_ops._reorder_convolution_transpose_weight, weight)
+    def __init__(self, weight: Tensor, padding: Pair, stride: Pair, groups: int) -> None:
+        self.taps, self.padding, self.stride, self.groups = weight.shape[2:], padding, stride, groups
+        self.packed = _packer(_ops._reorder_convolution_transpose_weight, lambda: weight)
 
     def __call__(self, gradient: Tensor, size: Pair) -> Tensor:
         unread = tuple((size[i] + 2 * self.padding[i] - self.taps[i]) % self.stride[i] for i in (0, 1))

@@ -16,16 +16,8 @@ from carom.engine import onednn
 from carom.engine.onednn import Pair
 
 _TILE = {1: 1, 3: 4, 5: 4, 7: 3}  # Outputs in a tile, by the kernel's side. Larger ones lose more in their sums.
-_POINTS = (
-    1,
-    -1,
-    0,
-    2,
-    -2,
-    1 / 2,
-    -1 / 2,
-    3 / 2,
-)  # 1 enters every output with weight 1, so it carries the bias.
+# The first point enters every output with weight 1, so it carries the bias.
+_POINTS = (1, -1, 0, 2, -2, 1 / 2, -1 / 2, 3 / 2)
 _CACHED_FLOATS = 2**22  # Images are transformed in groups of about this size, which stay in the CPU's cache.
 _ENOUGH_TILES = 192  # Fewer make too thin a matrix product.
 _MOST_TILES = 16384  # In one image, to bound the tables.
