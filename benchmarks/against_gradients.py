@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from carom.attacks.presets import PRESETS
 from carom.report.figures import style
-from carom.runs.folder import RunFolder
+from carom.store.folder import RunFolder
 from carom.studies.folder import StudyFolder
 
 CROWDED = 2.2  # Labels at one cost that are closer than this many points share a line.

@@ -17,7 +17,7 @@ from carom.attacks.backward import Backward
 from carom.attacks.losses import Loss
 from carom.attacks.names import PARTS
 from carom.data.images import encode_png
-from carom.runs.folder import RunFolder
+from carom.store.folder import RunFolder
 
 RESNET = "resnet50.tv_in1k"
 

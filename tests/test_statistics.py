@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from carom.runs.statistics import bootstrap_p, mean_and_deviation, paired_difference, wilson
+from carom.statistics import bootstrap_p, mean_and_deviation, paired_difference, wilson
 
 
 @pytest.mark.parametrize(("successes", "n"), [(0, 1), (1, 1), (0, 20), (7, 20), (20, 20), (452, 1000)])

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import tiny
-from carom.runs.folder import RunFolder
 from carom.runs.sources import normalised
+from carom.store.folder import RunFolder
 from runs.support import CNN, OTHER, pixels
 
 

@@ -10,8 +10,8 @@ import pytest
 import carom
 import tiny
 from carom import CaromError
-from carom.runs.files import Scratch, locked
 from carom.runs.run import evaluate, run
+from carom.store.files import Scratch, locked
 from runs.support import CNN, OTHER, THIRD, contents, main_until, odd, snapshot, torchrun
 
 ATTACK = ["--attack", "Admix-DI-MI", "--steps", "2", "--batch-size", "3", "--target", "random"]

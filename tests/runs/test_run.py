@@ -12,8 +12,8 @@ from torch.utils.data import TensorDataset
 import carom
 import tiny
 from carom import CaromError
-from carom.runs.folder import RunFolder
 from carom.runs.run import evaluate, evaluate_images, run
+from carom.store.folder import RunFolder
 from runs.support import CNN, OTHER, THIRD, contents, odd, pixels, snapshot
 
 IDS = [f"{number:02}" for number in range(12)]

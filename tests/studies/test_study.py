@@ -4,8 +4,8 @@ import pytest
 
 from carom import CaromError
 from carom.runs import classifiers, sources
-from carom.runs.files import locked
 from carom.runs.run import evaluate, run
+from carom.store.files import locked
 from carom.studies.estimate import estimate
 from carom.studies.schema import StudyFile
 from carom.studies.study import Study, study

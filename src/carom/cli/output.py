@@ -16,8 +16,8 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from rich.table import Column, Table
 
 if TYPE_CHECKING:
-    from carom.runs import worker
-    from carom.runs.schema import Interval, Results
+    from carom import distributed
+    from carom.store.schema import Interval, Results
     from carom.studies.estimate import Estimate
     from carom.studies.folder import StudyFolder
     from carom.studies.schema import StudyIndex
@@ -43,7 +43,7 @@ def _duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress() -> Iterator["worker.Progress"]:
+def progress() -> Iterator["distributed.Progress"]:
     """Bars on a terminal, and a line a minute in a log."""
     console = _console(stderr=True)
     bars = Progress(
@@ -148,7 +148,7 @@ def print_estimate(estimate: "Estimate") -> None:
 
 
 def print_study(folder: "StudyFolder") -> None:
-    from carom.runs.summary import transfer_mean
+    from carom.store.summary import transfer_mean
 
     index, cells = folder.index(), folder.results()
     rows: dict[str, dict[str, list[Results]]] = {}

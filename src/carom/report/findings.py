@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from carom.errors import CaromError
-from carom.runs.folder import RunFolder
-from carom.runs.schema import Distortion, Results, VictimResult
-from carom.runs.statistics import mean_and_deviation, wilson
+from carom.statistics import mean_and_deviation, wilson
+from carom.store.folder import RunFolder
+from carom.store.schema import Distortion, Results, VictimResult
 from carom.studies.folder import StudyFolder
 from carom.studies.schema import Cell, StudyModel
 

@@ -21,8 +21,8 @@ from carom.models.inspect import weights_digest
 from carom.report.attention import grad_cam, may_load
 from carom.report.exports import Entry
 from carom.report.findings import Findings, Row, within
-from carom.runs.schema import ABSTAINED, ImageRecord, SurrogateInfo, VictimInfo
 from carom.runs.sources import behaviour
+from carom.store.schema import ABSTAINED, ImageRecord, SurrogateInfo, VictimInfo
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from carom.report.findings import read_findings, within
 from carom.report.gallery import KEEP, Gallery, data_uri, thumbnail
 from carom.report.setup import facts, setup_tables
 from carom.report.tables import build_tables
-from carom.runs.files import Scratch
+from carom.store.files import Scratch
 
 
 def write_report(folder: str | Path, grad_cam: Sequence[str] = ()) -> Path:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from carom.report.exports import Entry, Record, Table
 from carom.report.findings import Findings
 from carom.report.tables import number
-from carom.runs.schema import Results, SurrogateInfo, VictimInfo
+from carom.store.schema import Results, SurrogateInfo, VictimInfo
 from carom.studies import shipped
 
 

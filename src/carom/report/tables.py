@@ -8,7 +8,7 @@ import numpy as np
 
 from carom.report.exports import Entry, Record, Table
 from carom.report.findings import Findings, Rate, Row, Victims
-from carom.runs.statistics import bootstrap_p, paired_difference
+from carom.statistics import bootstrap_p, paired_difference
 from carom.studies import shipped
 from carom.studies.schema import StudyModel
 

@@ -1,1 +1,1 @@
-"""Run folders: crafting images into them, scoring victims on them, and resuming them."""
+"""The work of a run: crafting images into a folder, scoring victims on them, and resuming."""

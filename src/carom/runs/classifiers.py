@@ -7,15 +7,15 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from carom.distributed import Worker
 from carom.engine.copying import private_copy
 from carom.engine.isolation import seeded
 from carom.errors import CaromError
 from carom.models.ensemble import Ensemble
 from carom.models.inspect import evaluating, input_size, switches_itself, weights_digest
 from carom.runs.pixels import batches
-from carom.runs.schema import ABSTAINED, SurrogateInfo
 from carom.runs.sources import Source, behaviour
-from carom.runs.worker import Worker
+from carom.store.schema import ABSTAINED, SurrogateInfo
 
 _PIXELS_PER_BATCH = {"cpu": 6 * 224**2, "mps": 16 * 224**2, "cuda": 32 * 224**2}
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from carom.runs.folder import RunFolder
+from carom.distributed import THREADS, Worker, ahead
 from carom.runs.job import STAGE, Job
-from carom.runs.schema import ImageRecord
-from carom.runs.summary import summarise
-from carom.runs.worker import THREADS, Worker, ahead
+from carom.store.folder import RunFolder
+from carom.store.schema import ImageRecord
+from carom.store.summary import summarise
 
 # For each size and channel count, a folder that holds the data's clean images.
 Twins = dict[tuple[tuple[int, int] | None, int], RunFolder]

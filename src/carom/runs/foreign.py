@@ -8,12 +8,12 @@ from torch import Tensor
 
 from carom.data.dataset import Data, open_data
 from carom.data.images import BrokenImage
+from carom.distributed import Worker
 from carom.errors import CaromError
-from carom.runs.folder import RunFolder
 from carom.runs.job import Job
-from carom.runs.schema import Norm, SurrogateInfo
 from carom.runs.task import DataSource, Inputs, Target, Task
-from carom.runs.worker import Worker
+from carom.store.folder import RunFolder
+from carom.store.schema import Norm, SurrogateInfo
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 
 from carom.attacks.attack import Attack
+from carom.attacks.rounding import quantise
 from carom.data.images import encode_png
+from carom.distributed import Worker
 from carom.engine.hardware import resolve_precision
 from carom.errors import CaromError
 from carom.runs import pixels
-from carom.runs.files import Scratch
-from carom.runs.folder import RunFolder
-from carom.runs.schema import ABSTAINED, AttackInfo, ImageRecord, Manifest
 from carom.runs.task import Target, Task
-from carom.runs.worker import Worker
+from carom.store.files import Scratch
+from carom.store.folder import RunFolder
+from carom.store.schema import ABSTAINED, AttackInfo, ImageRecord, Manifest
 
 STAGE = "images"
 
@@ -199,7 +200,7 @@ class AttackJob(Job):
         )
         seconds = (time.perf_counter() - start) / len(items)
         advance(len(items) * (self.work_per_image - attack.cost))
-        adversarial = pixels.quantise(clean, crafted.images, attack.eps, attack.norm)
+        adversarial = quantise(clean, crafted.images, attack.eps, attack.norm)
         for item, image, flagged in zip(items, adversarial, crafted.flagged.tolist(), strict=True):
             item.adversarial, record = image, item.record
             record.flagged, record.gradients = flagged, crafted.gradients

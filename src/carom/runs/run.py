@@ -8,20 +8,20 @@ from carom.attacks.attack import Attack
 from carom.attacks.attack import attack as named_attack
 from carom.attacks.budget import default_eps
 from carom.data.dataset import open_data
+from carom.distributed import Progress, Worker
 from carom.errors import CaromError
 from carom.models.model import Size
 from carom.runs.classifiers import Classifier, Surrogate, check_weights
 from carom.runs.craft import craft
-from carom.runs.files import check_folder
-from carom.runs.folder import RunFolder
 from carom.runs.foreign import ForeignJob, open_foreign
 from carom.runs.job import AttackJob, Job
 from carom.runs.pixels import check_budget
-from carom.runs.schema import Norm, Results
 from carom.runs.score import score_all
 from carom.runs.sources import Models, Source, is_own, name_models
 from carom.runs.task import DataSource, Target, Task, open_inputs
-from carom.runs.worker import Progress, Worker
+from carom.store.files import check_folder
+from carom.store.folder import RunFolder
+from carom.store.schema import Norm, Results
 
 
 def run(

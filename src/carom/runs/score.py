@@ -9,16 +9,16 @@ from pathlib import Path
 from torch import Tensor
 
 from carom.data.images import read_image
+from carom.distributed import THREADS, Worker, ahead
 from carom.errors import CaromError
 from carom.models.inspect import class_names, weights_digest
 from carom.runs import pixels
 from carom.runs.classifiers import Classifier
-from carom.runs.files import Scratch
-from carom.runs.folder import RunFolder, file_name
-from carom.runs.schema import ImageRecord, Results, VictimInfo, VictimRecord
 from carom.runs.sources import Source, behaviour, defences_of
-from carom.runs.summary import with_victim
-from carom.runs.worker import THREADS, Worker, ahead
+from carom.store.files import Scratch
+from carom.store.folder import RunFolder, file_name
+from carom.store.schema import ImageRecord, Results, VictimInfo, VictimRecord
+from carom.store.summary import with_victim
 
 _UNIT = 32
 

@@ -16,12 +16,12 @@ from carom.attacks.partners import Partners
 from carom.data.dataset import Data, open_data
 from carom.data.images import BrokenImage
 from carom.data.labels import align, check_accuracy
+from carom.distributed import THREADS
 from carom.errors import CaromError
 from carom.models.inspect import class_names, class_synsets, input_channels, input_size
 from carom.models.model import MAX_SIDE, Size, as_size
 from carom.runs.classifiers import Surrogate
-from carom.runs.schema import DataInfo
-from carom.runs.worker import THREADS
+from carom.store.schema import DataInfo
 
 Target = Literal["data", "random"] | int | None
 DataSource = str | Path | Dataset[Any]

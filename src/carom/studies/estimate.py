@@ -10,9 +10,9 @@ import torch
 from carom.attacks.attack import attack
 from carom.data.images import encode_png
 from carom.runs.classifiers import Classifier
-from carom.runs.folder import RunFolder
 from carom.runs.job import AttackJob
 from carom.runs.pixels import quantise
+from carom.store.folder import RunFolder
 from carom.studies.study import Study
 
 _RECORD_BYTES = 400

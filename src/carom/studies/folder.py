@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from carom.errors import CaromError
-from carom.runs.folder import RunFolder, read_json
-from carom.runs.schema import Results
+from carom.store.folder import RunFolder, read_json
+from carom.store.schema import Results
 from carom.studies.schema import Cell, StudyIndex
 
 

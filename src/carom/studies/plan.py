@@ -10,9 +10,9 @@ from itertools import product
 from carom.attacks.attack import Attack, attack
 from carom.errors import CaromError, suggest
 from carom.runs.classifiers import check_weights
-from carom.runs.folder import file_name
 from carom.runs.job import describe
 from carom.runs.pixels import check_budget
+from carom.store.folder import file_name
 from carom.studies.cast import Cast, surrogate_role
 from carom.studies.file import validate
 from carom.studies.schema import AttackEntry, Cell, Options, StudyFile, StudyIndex, StudyModel, Value

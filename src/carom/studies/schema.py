@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
-from carom.runs.schema import Norm
+from carom.store.schema import Norm
 from carom.syntax import Precision, parse_number, parse_size
 
 

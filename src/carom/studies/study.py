@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from carom.distributed import Progress, Worker
 from carom.errors import CaromError
 from carom.runs.classifiers import Surrogate
 from carom.runs.craft import Twins, craft
-from carom.runs.files import Scratch, check_folder
-from carom.runs.folder import RunFolder
 from carom.runs.job import AttackJob
 from carom.runs.score import score_all
 from carom.runs.sources import Source
 from carom.runs.task import DataSource, Inputs, Task, open_inputs
-from carom.runs.worker import Progress, Worker
+from carom.store.files import Scratch, check_folder
+from carom.store.folder import RunFolder
 from carom.studies.file import read_study
 from carom.studies.folder import StudyFolder
 from carom.studies.plan import Plan, SurrogateKey, plan_study

@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from carom.errors import CaromError
-from carom.runs.folder import RunFolder, read_lines
-from carom.runs.schema import ABSTAINED, Distortion, ImageRecord, Results, VictimInfo, VictimResult
-from carom.runs.statistics import wilson
+from carom.statistics import wilson
+from carom.store.folder import RunFolder, read_lines
+from carom.store.schema import ABSTAINED, Distortion, ImageRecord, Results, VictimInfo, VictimResult
 
 _NAMES_SHOWN = 5
 

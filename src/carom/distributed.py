@@ -18,7 +18,7 @@ from torch import distributed
 
 from carom.engine.hardware import pick_device
 from carom.errors import CaromError
-from carom.runs.files import locked
+from carom.store.files import locked
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""The stored run folder: its layout, its formats, safe writing, and the summary of its records."""
