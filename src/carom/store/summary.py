@@ -77,10 +77,19 @@ def with_victim(folder: RunFolder, victim: VictimInfo) -> Results:
     return results
 
 
+def transfer_victims(victims: Iterable[VictimResult]) -> list[VictimResult]:
+    """The victims that count in the transfer mean: the black boxes, with a model that was named twice counted once."""
+    distinct: dict[tuple[object, ...], VictimResult] = {}
+    for victim in victims:
+        if not victim.white_box:
+            distinct.setdefault((victim.digest, victim.behaviour, victim.fooled), victim)
+    return list(distinct.values())
+
+
 def transfer_mean(victims: Iterable[VictimResult]) -> float | None:
-    # A model that was named twice counts once.
-    rates = {(each.digest, each.behaviour, each.fooled): each.success for each in victims if not each.white_box}
-    return fmean(rates.values()) if rates else None
+    """The mean success rate over the victims that count. None if there is none."""
+    counted = transfer_victims(victims)
+    return fmean(victim.success for victim in counted) if counted else None
 
 
 def _listing(names: Sequence[str]) -> str:
