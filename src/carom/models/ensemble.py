@@ -20,12 +20,7 @@ class Ensemble(nn.Module):
         orders = {tuple(names) for member in self.members if (names := getattr(member, "class_names", None))}
         if len(orders) > len({frozenset(order) for order in orders}):
             raise CaromError("The ensemble's models have the same classes in different orders. Reorder their logits.")
-        shares = [1.0] * len(self.members) if weights is None else [float(weight) for weight in weights]
-        if len(shares) != len(self.members):
-            raise CaromError(f"There are {len(shares)} weights for {len(self.members)} models. Give one per model.")
-        if min(shares) < 0 or not 0 < sum(shares) < math.inf:
-            raise CaromError(f"The ensemble's weights are {shares}. They must be 0 or more, and not all 0.")
-        self.weights = tuple(share / sum(shares) for share in shares)
+        self.weights = checked_weights(weights, len(self.members))
         self.training = any(member.training for member in self.members)
 
     @property
@@ -45,6 +40,16 @@ class Ensemble(nn.Module):
             raise CaromError(f"The ensemble's model {number} is not differentiable. Remove it, or use it as a victim.")
         first, *others = (weight * each for weight, each in zip(self.weights, logits, strict=True) if weight)
         return sum(others, first)
+
+
+def checked_weights(weights: Sequence[float] | None, count: int) -> tuple[float, ...]:
+    """The share of each of `count` members. The shares sum to 1, and are equal unless `weights` are given."""
+    shares = [1.0] * count if weights is None else [float(weight) for weight in weights]
+    if len(shares) != count:
+        raise CaromError(f"There are {len(shares)} weights for {count} models. Give one per model.")
+    if min(shares) < 0 or not 0 < sum(shares) < math.inf:
+        raise CaromError(f"The ensemble's weights are {shares}. They must be 0 or more, and not all 0.")
+    return tuple(share / sum(shares) for share in shares)
 
 
 def is_defended(model: nn.Module) -> bool:

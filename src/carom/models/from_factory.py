@@ -73,11 +73,11 @@ def _class_count(factory: Any, options: Options) -> dict[str, int]:
 
 def _wrap(network: nn.Module, name: str, options: Options) -> nn.Module:
     if isinstance(network, Model):  # options replace its settings, so that nothing is normalised twice
-        kept = ("size", "channels", "class_names", "synsets", "outputs", "background", "batch")
+        kept = ("size", "channels", "class_names", "synsets", "outputs", "background", "batch", "origin")
         mean, std = network.normalisation
         model = options.wrap(network.module, name, mean=mean, std=std, **{key: getattr(network, key) for key in kept})
     elif wrapped(network):
-        options.refuse(name, "mean", "std", "size", "channels", "names", "outputs", "background")
+        options.refuse(name, "mean", "std", "size", "channels", "names", "outputs", "background", "batch")
         return network
     else:
         model = options.wrap(network, name)

@@ -41,7 +41,7 @@ def prepare(paper: PaperModel, options: Options) -> Builder:
     def build() -> Model:
         network = (_resnet if scope in RESNET_UNITS else _inception)(layers, scope, options.weights)
         settings: dict[str, Any] = {"mean": 0.5, "std": 0.5, "size": 299, "channels": 3, **imagenet_classes()}
-        return options.wrap(network, paper.name, outputs="logits", **settings)
+        return options.wrap(network, paper.name, outputs="logits", origin=f"{RELEASE}/{paper.file}", **settings)
 
     return build
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from carom.errors import CaromError, suggest
 from carom.models.checkpoints import checked, load_weights, read_state_dict
-from carom.models.hub import require
+from carom.models.hub import origin, require
 from carom.models.model import Model, as_size
 from carom.models.options import Builder, Options
 
@@ -33,7 +33,12 @@ def prepare(name: str, options: Options) -> Builder:
     own_file = [settings["hf_hub_filename"]] if settings.get("hf_hub_filename") else []
     file = checked(require(settings["hf_hub_id"], *own_file or _WEIGHTS), "a checkpoint")
     arguments = _arguments(settings, options) | {"pretrained_cfg_overlay": {"file": str(file), "custom_load": False}}
-    return lambda: _wrap(_create(name, pretrained=True, **arguments), name, options, imagenet=True)
+
+    def build() -> Model:
+        network = _create(name, pretrained=True, **arguments)
+        return _wrap(network, name, options, imagenet=True, origin=settings["hf_hub_id"])
+
+    return build
 
 
 def prepare_saved(source: str | Path, config: dict[str, Any], options: Options) -> Builder:
@@ -42,11 +47,11 @@ def prepare_saved(source: str | Path, config: dict[str, Any], options: Options) 
     options.refuse(name, "weights")
     settings = config.get("pretrained_cfg", config)
     _check_head(name, config.get("num_classes", settings.get("num_classes")), options)
-    folder = checked(require(source, *_WEIGHTS), "a checkpoint").parent
+    file = checked(require(source, *_WEIGHTS), "a checkpoint")
 
     def build() -> Model:
-        network = _create(f"local-dir:{folder}", pretrained=True, **_arguments(settings, options))
-        return _wrap(network, name, options, imagenet="in1k" in settings.get("tag", ""))
+        network = _create(f"local-dir:{file.parent}", pretrained=True, **_arguments(settings, options))
+        return _wrap(network, name, options, imagenet="in1k" in settings.get("tag", ""), origin=origin(source, file))
 
     return build
 
@@ -99,13 +104,15 @@ def _create(name: str, **arguments: Any) -> nn.Module:
         raise CaromError(f"timm could not load {name}: {' '.join(str(error).split())[:300]}") from error
 
 
-def _wrap(network: Any, name: str, options: Options, imagenet: bool, channels: int | None = None) -> Model:
+def _wrap(
+    network: Any, name: str, options: Options, imagenet: bool, channels: int | None = None, origin: str | None = None
+) -> Model:
     settings = network.pretrained_cfg
     known = {"mean": settings["mean"], "std": settings["std"], "size": settings["input_size"][1:]}
     known |= {"channels": channels or settings["input_size"][0], "class_names": settings.get("label_names")}
     if imagenet and not known["class_names"] and (subset := infer_imagenet_subset(network)):
         known |= imagenet_classes(subset)
-    return options.wrap(network, name, outputs="logits", **known)
+    return options.wrap(network, name, outputs="logits", origin=origin, **known)
 
 
 def imagenet_classes(subset: str = "imagenet-1k") -> dict[str, list[str]]:

@@ -34,6 +34,7 @@ def prepare(name: str, options: Options) -> Builder:
         _download(name, weights.url)
         arguments["weights"], state = weights, None
         settings["class_names"] = weights.meta["categories"]
+        settings["origin"] = f"torchvision:{architecture}.{weights.name}"
     else:
         state = read_state_dict(options.weights)
         arguments["num_classes"] = options.classes or _classes(state)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from carom.errors import CaromError
 from carom.models.checkpoints import checked
-from carom.models.hub import fetch, read_json, require
+from carom.models.hub import fetch, origin, read_json, require
 from carom.models.model import Model
 from carom.models.options import Builder, Options
 
@@ -43,10 +43,10 @@ def prepare(source: str | Path, config: dict[str, Any], options: Options) -> Bui
     if weights.suffix == ".json":
         for shard in set(read_json(weights)["weight_map"].values()):
             checked(require(source, shard), "a checkpoint")
-    return lambda: _build(name, weights.parent, has_processor, options)
+    return lambda: _build(name, weights.parent, has_processor, options, origin(source, weights))
 
 
-def _build(name: str, folder: Path, has_processor: bool, options: Options) -> Model:
+def _build(name: str, folder: Path, has_processor: bool, options: Options, origin: str | None) -> Model:
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
     with _quietly(name):
@@ -63,7 +63,7 @@ def _build(name: str, folder: Path, has_processor: bool, options: Options) -> Mo
     if not all(re.fullmatch(r"LABEL_\d+", label) for label in names):
         known["class_names"] = names
     module = BlueFirst(network) if known.pop("blue_first", False) else network
-    return options.wrap(module, name, channels=channels, outputs="logits", **known)
+    return options.wrap(module, name, channels=channels, outputs="logits", origin=origin, **known)
 
 
 def _measure(processor: Any, channels: int) -> dict[str, Any]:

@@ -47,6 +47,11 @@ def require(source: str | Path, *filenames: str) -> Path:
     return path
 
 
+def origin(source: str | Path, file: Path) -> str | None:
+    """The hub id with the commit that `file` came from. The cache keeps each commit's files in a folder of its name."""
+    return None if isinstance(source, Path) else f"{source.partition('@')[0]}@{file.parent.name}"
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """Read one of a model's settings files."""
     try:

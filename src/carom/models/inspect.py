@@ -57,6 +57,12 @@ def class_synsets(model: nn.Module) -> list[str] | None:
     return _first(model, "synsets")
 
 
+def origins(model: nn.Module) -> list[str]:
+    """Which published weights the model is made of. The user's own networks have none."""
+    own = [model.origin] if isinstance(model, Model) and model.origin else []
+    return own + [origin for inner in wrapped(model) for origin in origins(inner)]
+
+
 def _first(model: nn.Module, attribute: str) -> Any:
     own = getattr(model, attribute) if isinstance(model, Model) else None
     return own or next(filter(None, (_first(inner, attribute) for inner in wrapped(model))), None)

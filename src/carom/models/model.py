@@ -18,6 +18,7 @@ Statistic = float | Sequence[float] | Tensor
 Outputs = Literal["auto", "logits", "probabilities"]
 
 MAX_SIDE = 4096
+MAX_BATCH = 4096
 _LUMA = (0.299, 0.587, 0.114)
 _ABOUT_SHAPES = re.compile(r"shape|size|channel|height|width", re.IGNORECASE)
 
@@ -33,7 +34,8 @@ class Model(nn.Module):
     With `channels` set to 1 or 3, colour and grayscale images are converted as needed.
     `outputs="auto"` recognises a final softmax or sigmoid. One logit becomes two classes.
     The first of 1001 outputs is TensorFlow's background class and is dropped, unless `background` is false.
-    `batch` is for a module that was exported for one batch size.
+    With `batch`, the module always gets that many images at once: 1 shows it each image alone.
+    `origin` says which published weights these are, such as `timm/resnet18.a1_in1k`.
     """
 
     mean: Tensor
@@ -53,6 +55,7 @@ class Model(nn.Module):
         outputs: Outputs = "auto",
         background: bool = True,
         batch: int | None = None,
+        origin: str | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
@@ -61,7 +64,9 @@ class Model(nn.Module):
             )
         if outputs not in ("auto", "logits", "probabilities"):
             raise CaromError(f"outputs is {outputs!r}. Use auto, logits or probabilities.")
+        check_batch(batch)
         self.module = module
+        self.origin = origin
         self.training = getattr(module, "training", False)  # A frozen TorchScript module has no mode.
         self.name = name or type(module).__name__
         self.size = as_size(size)
@@ -167,6 +172,12 @@ def as_size(size: Any) -> Size | None:
     if len(sides) not in (1, 2) or not all(side in range(1, MAX_SIDE + 1) for side in sides):
         raise CaromError(f"size is {size!r}. Give a side or [height,width], in whole pixels from 1 to {MAX_SIDE}.")
     return int(sides[0]), int(sides[-1])
+
+
+def check_batch(batch: int | None) -> None:
+    """Refuse what cannot be a number of images."""
+    if batch is not None and batch not in range(1, MAX_BATCH + 1):
+        raise CaromError(f"batch is {batch!r}. Give the number of images that the model takes, from 1 to {MAX_BATCH}.")
 
 
 def as_normalisation(mean: Statistic | None, std: Statistic | None) -> tuple[tuple[float, ...], tuple[float, ...]]:

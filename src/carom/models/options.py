@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from carom.errors import CaromError
-from carom.models.model import Model, Outputs, as_normalisation, as_size
+from carom.models.model import Model, Outputs, as_normalisation, as_size, check_batch
 
 # Every source of models checks and downloads first, and returns one of these to do the slow part.
 Builder = Callable[[], nn.Module]
@@ -27,6 +27,7 @@ class Options:
     names: str | None = None
     outputs: Outputs | None = None
     background: bool | None = None
+    batch: int | None = None
 
     def __post_init__(self) -> None:
         as_size(self.size)
@@ -35,6 +36,7 @@ class Options:
             raise CaromError(f"channels is {self.channels}. Use 1 for grayscale or 3 for colour.")
         if self.classes is not None and not 1 <= self.classes <= 1_000_000:
             raise CaromError(f"classes is {self.classes}. Give the number of outputs, from 1 to 1000000.")
+        check_batch(self.batch)
         self.class_names()
 
     def class_names(self) -> list[str] | None:
@@ -57,7 +59,8 @@ class Options:
 
     def wrap(self, module: nn.Module, name: str, **known: Any) -> Model:
         """Make the `Model`, with these options in place of what its source says."""
-        given = {key: getattr(self, key) for key in ("mean", "std", "size", "channels", "outputs", "background")}
+        keys = ("mean", "std", "size", "channels", "outputs", "background", "batch")
+        given = {key: getattr(self, key) for key in keys}
         given["class_names"] = self.class_names()
         return Model(module, name=name, **known | {key: value for key, value in given.items() if value is not None})
 
@@ -68,4 +71,6 @@ class Options:
         size = (height, width) if height and width else None
         if size and as_size(self.size) not in (None, size):
             raise CaromError(f"{name} was exported for {height}×{width} images. Leave out its size.")
+        if batch and self.batch not in (None, batch):
+            raise CaromError(f"{name} was exported for batches of {batch}. Leave out its batch.")
         return self.wrap(graph, name, size=size, channels=channels, batch=batch)
