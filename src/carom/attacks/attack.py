@@ -27,7 +27,7 @@ from carom.attacks.rules.signed import FGSM, Noise
 from carom.draws import Draws
 from carom.engine.gradients import Engine
 from carom.engine.hardware import reusing_memory
-from carom.engine.isolation import isolated
+from carom.engine.isolation import isolated, preserved
 from carom.engine.tuning import device_for, prepare
 from carom.errors import CaromError
 from carom.models.ensemble import as_model
@@ -45,6 +45,10 @@ class Crafted:
     flagged: Tensor
     """True for an image whose gradient was always zero or ever not finite. Its failure says nothing of a victim."""
     precision: str
+    tuning: tuple[str, ...] = ()
+    """The engine's passes that ran."""
+    notes: tuple[str, ...] = ()
+    """What the engine tried and dropped, and why."""
 
 
 @dataclass(frozen=True)
@@ -155,7 +159,7 @@ class Attack:
             raise CaromError(f"The seed must be a whole number, not {seed!r}.")
         given = as_model(surrogate)
         place = device_for(given, images, device)
-        with isolated(given, place, seed), reusing_memory():
+        with isolated(place, seed), preserved(given), reusing_memory():
             clean = checked_images(images)
             labels = checked_classes(labels, len(clean), "labels")
             targets = None if targets is None else checked_classes(targets, len(clean), "targets")

@@ -1,15 +1,19 @@
 """What suits the machine: device, precision and chunk size."""
 
 import ctypes
+import logging
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import get_args
 
 import torch
 
-from carom.errors import CaromError, suggest
+from carom.errors import CaromError, describe, suggest
 from carom.syntax import Precision
+
+_log = logging.getLogger(__name__)
 
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = get_args(Precision)
@@ -18,20 +22,41 @@ _IMAGENET_PIXELS = 224 * 224
 _BYTES_PER_IMAGE = 160 * 2**20  # What ViT-B keeps for one backward pass at that size, in fp32.
 
 
+@cache
+def _fault(device: torch.device) -> str | None:
+    """Why the device cannot compute. torch also counts a card whose driver is too old, or that it has no kernel for."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except Exception as error:
+        return describe(error)
+    return None
+
+
 def pick_device(name: str | torch.device | None = None) -> torch.device:
-    """The named device, or else CUDA, MPS or the CPU, whichever is there first."""
+    """The named device, or else CUDA, MPS or the CPU, whichever works first."""
     counts = {"cuda": torch.cuda.device_count, "mps": torch.mps.device_count, "cpu": lambda: 1}
     if name is None or name == "auto":
-        name = next(kind for kind, count in counts.items() if count())
+        for name in (kind for kind, count in counts.items() if count()):
+            if _fault(torch.device(name)) is None:
+                break
+            _log.info("The %s device does not work, so it is left out. %s", name, _fault(torch.device(name)))
     try:
         device = torch.device(str(name).lower())
     except RuntimeError:
         raise CaromError(f"{name!r} is not a device. Use cpu, cuda, cuda:N or mps.") from None
     if device.type not in counts or (device.index or 0) >= counts[device.type]():
         raise CaromError(f"This machine has no device {device} that carom can use. Use cpu, or leave the device out.")
+    if _fault(device):
+        raise CaromError(f"The device {device} does not work. {_fault(device)} Use cpu, or leave the device out.")
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return device
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """MPS and the CPU report it as a plain RuntimeError."""
+    said = isinstance(error, RuntimeError) and any(words in str(error) for words in ("out of memory", "can't allocate"))
+    return said or isinstance(error, torch.OutOfMemoryError)
 
 
 def has_onednn(device: torch.device) -> bool:

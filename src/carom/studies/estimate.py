@@ -8,10 +8,10 @@ from functools import partial
 import torch
 
 from carom.attacks.attack import attack
+from carom.attacks.rounding import quantise
 from carom.data.images import encode_png
 from carom.runs.classifiers import Classifier
 from carom.runs.job import AttackJob
-from carom.runs.pixels import quantise
 from carom.store.folder import RunFolder
 from carom.studies.study import Study
 

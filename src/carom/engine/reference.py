@@ -1,0 +1,200 @@
+"""The user's model, called plainly. It gives every verdict, and whatever runs in its place is checked against it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from carom.engine.agreement import logit_error
+from carom.engine.copying import private_copy
+from carom.engine.hardware import is_out_of_memory
+from carom.engine.isolation import Snapshot, generator_states, isolated, preserved, seeded
+from carom.errors import CaromError, describe
+from carom.models.inspect import evaluating, switches_itself, wrapped
+from carom.models.model import Model
+
+_log = logging.getLogger(__name__)
+
+_ROUNDING = 1e-3  # The most by which kernels for other batch sizes or devices change fp32 logits.
+_SLIGHT = 0.1  # As when a quantised model takes its scale from the batch.
+_SEEDS = 12  # A model that draws may give the same answer several times by chance.
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a model was seen to do besides classifying."""
+
+    random: bool = False
+    stateful: bool = False
+    """A call changes its attributes, buffers or weights."""
+    learns: bool = False
+    """A call changes its weights."""
+    mixes: bool = False
+    """An image's logits depend slightly on the others in the batch, so it is shown one image at a time."""
+    fails_alone: bool = False
+    """It cannot take a batch of one, as after a careless `squeeze`, so it is shown that image twice."""
+
+    def __or__(self, other: "Habits") -> "Habits":
+        return Habits(**{name: value or getattr(other, name) for name, value in vars(self).items()})
+
+
+def classifiers(model: nn.Module) -> list[nn.Module]:
+    """The classifiers inside any ensembles and defences, each with its own preprocessing."""
+    if isinstance(model, Model) or not wrapped(model):
+        return [model]
+    return [classifier for inner in wrapped(model) for classifier in classifiers(inner)]
+
+
+def home_of(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+
+
+def dtype_of(model: nn.Module) -> torch.dtype | None:
+    """The dtype of the model's weights, if it has any."""
+    return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None)
+
+
+def inputs_for(model: nn.Module, images: Tensor, device: torch.device) -> Tensor:
+    """A copy of the images, since some models work in place, in at least fp32."""
+    wide = torch.float64 in (images.dtype, dtype_of(model)) and device.type != "mps"
+    return images.to(device, torch.float64 if wide else torch.float32, copy=True).contiguous()
+
+
+class Reference:
+    """Calls a model in eval mode and in its own precision, and leaves it as it was.
+
+    It measures the model on a few `images` unless its `habits` are known, and refuses one that cannot be used.
+    With a `device`, a copy runs there, provided that it agrees with the model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        images: Tensor,
+        device: torch.device | None = None,
+        name: str = "The model",
+        habits: Habits | None = None,
+    ) -> None:
+        self.name = name
+        self.device = home_of(model)
+        self.notes: list[str] = []
+        # A model's own `train` method may do more than set flags, so only a copy can be switched.
+        self.model = self._switched(model) if switches_itself(model) else model
+        self.habits = habits or self._measure(images)
+        if device is not None and torch.empty(0, device=device).device != self.device:
+            self._move(images[:2], device)
+
+    @property
+    def random(self) -> bool:
+        return self.habits.random
+
+    @property
+    def stateful(self) -> bool:
+        return self.habits.stateful
+
+    def logits(self, images: Tensor, seed: int = 0) -> Tensor:
+        """The logits, on the CPU. `seed` decides the draws of a model that takes them from the global generators."""
+        with self._calling(self.device, seed):
+            batches = images.split(1) if self.habits.mixes else [images]
+            return torch.cat([self._call(self.model, batch, self.device) for batch in batches])
+
+    def undefended(self, images: Tensor) -> Tensor:
+        """The logits of all its classifiers, stacked: a cheap sign of what the model does today."""
+        with self._calling(self.device, 0):
+            return torch.cat([self._call(each, images, self.device).flatten() for each in classifiers(self.model)])
+
+    @contextmanager
+    def _calling(self, device: torch.device, seed: int) -> Iterator[None]:
+        with isolated(device, seed), torch.no_grad():
+            yield
+
+    def _call(self, model: nn.Module, images: Tensor, device: torch.device) -> Tensor:
+        batch = images.repeat(2, 1, 1, 1) if len(images) == 1 and self.habits.fails_alone else images
+        with preserved(model, self.habits.learns):
+            return model(inputs_for(model, batch, device))[: len(images)].cpu()
+
+    def _note(self, text: str) -> None:
+        _log.info("%s", text)
+        self.notes.append(text)
+
+    def _switched(self, model: nn.Module) -> nn.Module:
+        try:
+            with torch.inference_mode(False):
+                return private_copy(model, self.device)
+        except Exception as error:
+            raise CaromError(
+                f"{self.name} is in training mode, has its own train method, and cannot be copied "
+                f"({describe(error)}). Call its eval method first."
+            ) from error
+
+    def _measure(self, images: Tensor) -> Habits:
+        pair = images[:2] if len(images) > 1 else torch.cat([images, 1 - images])
+        habits = Habits()
+        # Defences are carom's own code, and can take minutes an image.
+        for classifier in classifiers(self.model):
+            with self._calling(self.device, 0), evaluating(classifier):
+                habits |= self._habits_of(classifier, pair)
+        if habits.mixes:
+            self._note(f"{self.name} depends slightly on the other images in a batch, so it sees one at a time.")
+        return habits
+
+    def _habits_of(self, model: nn.Module, pair: Tensor) -> Habits:
+        snapshot = Snapshot(model, weights=True)
+        changed: list[object] = []
+
+        def call(images: Tensor) -> Tensor:
+            try:
+                return model(inputs_for(model, images, self.device)).clone()
+            finally:
+                changed.extend(snapshot.restore())
+
+        def varies(seed: int) -> bool:
+            with seeded(self.device, seed):
+                return logit_error(call(pair), together) > 1e-6
+
+        before = generator_states(self.device)
+        try:
+            together = call(pair)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            shape = "×".join(map(str, pair.shape[1:]))
+            raise CaromError(f"{self.name} fails on a batch of 2 images of {shape}. {describe(error)}") from error
+        draws = generator_states(self.device) != before
+        fails_alone = False
+        try:
+            alone = call(pair[:1])
+        except Exception as error:
+            _log.info("%s fails on a batch of one (%s), so a lone image is shown twice.", self.name, describe(error))
+            fails_alone = True
+            alone = call(pair[[0, 0]])[:1]
+        batch_effect = logit_error(torch.cat([alone, together[1:]]), together)
+        differs = batch_effect > max(_ROUNDING, 8 * torch.finfo(together.dtype).eps)
+        is_random = (draws or differs) and any(map(varies, range(1, _SEEDS if draws else 3)))
+        if batch_effect > _SLIGHT and not is_random:
+            raise CaromError(
+                f"{self.name} gives an image other logits alone than in a batch, as batch norm does without running "
+                "statistics, so its verdict would depend on the batch. Remove that dependence or, to measure it on "
+                "each image alone, write carom.Model(module, batch=1) or MODEL(batch=1)."
+            )
+        learns = any(isinstance(each, nn.Parameter) for each in changed)
+        return Habits(is_random, bool(changed), learns, differs and not is_random, fails_alone)
+
+    def _move(self, images: Tensor, device: torch.device) -> None:
+        try:
+            with self._calling(device, 0):
+                moved = private_copy(self.model, device)
+                for theirs, ours in zip(classifiers(self.model), classifiers(moved), strict=True):
+                    error = logit_error(self._call(ours, images, device), self._call(theirs, images, self.device))
+                    # Each device draws other numbers.
+                    if error > (_ROUNDING if dtype_of(theirs) == torch.float32 else _SLIGHT) and not self.random:
+                        raise CaromError(f"Its logits differ by {error:.2g}.")
+        except Exception as error:
+            self._note(f"{self.name} runs on {self.device}, because a copy on {device} fails. {describe(error)}")
+        else:
+            self.model = moved
+            self.device = device
