@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from carom.statistics import bootstrap_p, mean_and_deviation, paired_difference, wilson
+from carom.statistics import bootstrap_p, mean_and_deviation, p_over_seeds, paired_difference, wilson
 
 
 @pytest.mark.parametrize(("successes", "n"), [(0, 1), (1, 1), (0, 20), (7, 20), (20, 20), (452, 1000)])
@@ -67,3 +67,12 @@ def test_bootstrap_agrees_with_scipy():
 def test_bootstrap_finds_nothing_in_equal_rates_and_is_never_zero():
     assert bootstrap_p([0.1] * 5, [0.1] * 5) == 1
     assert bootstrap_p([0.1] * 30, [0.9] * 30) == 1 / 10_001
+
+
+def test_a_p_value_needs_five_seeds_that_differ():
+    baseline, improved = [0.44, 0.45, 0.43, 0.46, 0.42], [0.63, 0.62, 0.64, 0.62, 0.65]
+    assert p_over_seeds(baseline, improved) == bootstrap_p(baseline, improved)
+    assert p_over_seeds([0.44] * 5, improved) == bootstrap_p([0.44] * 5, improved)
+    assert p_over_seeds(baseline[:4], improved) is None
+    assert p_over_seeds(baseline, improved[:2]) is None
+    assert p_over_seeds([0.44] * 5, [0.63] * 5) is None
