@@ -1,0 +1,158 @@
+"""A run's results as pandas tables. Rates are fractions, and distances are on the [0,1] pixel scale."""
+
+import html
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from carom.store.folder import RunFolder
+from carom.store.schema import Results
+from carom.store.summary import transfer_victims
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Line = dict[str, Any]  # of a frame, by column
+
+FOREIGN_ATTACK = "Another tool's images"
+TRANSFER_MEAN = "Transfer mean"
+WHITE_BOX_KEY = "* marks a white-box victim, which is left out of the transfer mean."
+
+_KEYS = ["attack", "surrogate", "victim", "seed", "success"]
+# Without this, a column in which every value is missing would not be numeric.
+_MAY_BE_MISSING = ["success_of_correct", "gradients", "steps", "alpha", "seconds_per_image", "psnr", "ssim"]
+
+
+def attack_name(results: Results) -> str:
+    return results.attack.name if results.attack else FOREIGN_ATTACK
+
+
+def surrogate_name(results: Results) -> str:
+    return " + ".join(member.name for member in results.surrogates) or "unknown"
+
+
+def known_gradients(results: Results) -> float | None:
+    """Gradients per image and surrogate. None where another tool made the images and they could not be counted."""
+    if results.attack is None or results.attack.cost is None:
+        return None
+    return results.gradients
+
+
+def known_seconds(results: Results) -> float | None:
+    """Seconds of crafting per image. None for images that came ready made."""
+    return results.seconds / results.n if results.attack else None
+
+
+def _keys(results: Results, victim: str) -> Line:
+    return {
+        "attack": attack_name(results),
+        "surrogate": surrogate_name(results),
+        "victim": victim,
+        "seed": results.seed,
+    }
+
+
+def victim_lines(results: Results, victims: Sequence[str]) -> Iterator[Line]:
+    """A line for each of `victims`, which are keys of `results.victims`."""
+    scores = [results.victims[victim] for victim in victims]
+    counted = {score.name for score in transfer_victims(scores)}
+    for score in scores:
+        low, high = score.success_interval
+        yield {
+            **_keys(results, score.name),
+            "success": score.success,
+            "low": low,
+            "high": high,
+            "success_of_correct": score.success_of_correct,
+            "clean_accuracy": score.clean_accuracy,
+            "white_box": score.white_box,
+            "in_transfer_mean": score.name in counted,
+            "images": score.n,
+            "targeted": results.target is not None,
+            "norm": results.norm,
+            "eps": results.eps,
+            "steps": results.attack.steps if results.attack else None,
+            "alpha": results.attack.alpha if results.attack else None,
+            "gradients": known_gradients(results),
+            "seconds_per_image": known_seconds(results),
+            **results.distortion.model_dump(),
+        }
+
+
+def image_lines(folder: RunFolder, results: Results, victims: Sequence[str]) -> Iterator[Line]:
+    """A line for each of `victims` and each image that was attacked."""
+    counted = {score.name for score in transfer_victims(results.victims[victim] for victim in victims)}
+    images = list(folder.images())
+    distortions = [image.distortion.model_dump() if image.distortion else {} for image in images]
+    for victim in victims:
+        keys = _keys(results, victim)
+        for image, distortion, answer in zip(images, distortions, folder.predictions(victim), strict=True):
+            yield {
+                **keys,
+                "success": answer.fooled,
+                "image": image.id,
+                "label": image.label,
+                "target": image.target,
+                "clean_prediction": answer.clean,
+                "adversarial_prediction": answer.adversarial,
+                "clean_correct": answer.clean_correct,
+                "white_box": results.victims[victim].white_box,
+                "in_transfer_mean": victim in counted,
+                "flagged": image.flagged,
+                "over_budget": image.over_budget,
+                **distortion,
+            }
+
+
+def as_frame(lines: Iterable[Line]) -> "DataFrame":
+    from pandas import DataFrame
+
+    frame = DataFrame(lines)
+    if frame.empty:
+        return DataFrame(columns=_KEYS)
+    return frame.astype({column: float for column in _MAY_BE_MISSING if column in frame})
+
+
+def run_frame(results: Results, per_image_from: RunFolder | None = None) -> "DataFrame":
+    """A row for each victim or, given the run's folder, for each victim and image."""
+    victims = list(results.victims)
+    if per_image_from is None:
+        return as_frame(victim_lines(results, victims))
+    return as_frame(image_lines(per_image_from, results, victims))
+
+
+def percent(rate: float | None) -> str:
+    return "" if rate is None else f"{100 * rate:.1f}"
+
+
+def notebook_table(heading: str, lines: Sequence[Line], notes: Iterable[str]) -> str:
+    """HTML in which every name stays text. Each of `lines` has the same columns."""
+    from pandas import DataFrame
+
+    table = DataFrame(lines).to_html(index=False, border=0, na_rep="") if lines else "<p>There are no scores yet.</p>"
+    small_print = "".join(f"<p><small>{html.escape(note)}</small></p>" for note in notes)
+    # The classes stop a notebook from reading a $ in a name as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(heading)}</b></p>{table}{small_print}</div>'
+
+
+def run_html(results: Results) -> str:
+    """How a notebook shows a run."""
+    lines: list[Line] = []
+    for score in results.victims.values():
+        low, high = score.success_interval
+        lines.append(
+            {
+                "Victim": f"{score.name}*" if score.white_box else score.name,
+                "Success (%)": percent(score.success),
+                "95% interval": f"{percent(low)}–{percent(high)}",
+                "Of correct (%)": percent(score.success_of_correct),
+                "Clean accuracy (%)": percent(score.clean_accuracy),
+            }
+        )
+    if results.transfer_mean is not None:
+        lines.append({"Victim": TRANSFER_MEAN, "Success (%)": percent(results.transfer_mean)})
+
+    notes = list(results.notes)
+    if any(score.white_box for score in results.victims.values()):
+        notes.insert(0, WHITE_BOX_KEY)
+    heading = f"{attack_name(results)} from {surrogate_name(results)}, on {results.n:,} images"
+    return notebook_table(heading, lines, notes)

@@ -1,0 +1,78 @@
+"""A study's results as pandas tables."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from carom.statistics import mean_of_known
+from carom.store import frames
+from carom.store.frames import Line
+from carom.store.schema import Results
+from carom.store.summary import transfer_mean
+from carom.studies.schema import Cell, StudyModel
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from carom.studies.folder import StudyFolder
+
+
+def study_frame(study: "StudyFolder", per_image: bool = False) -> "DataFrame":
+    """A row for each cell and victim or, with `per_image`, for each cell, victim and image."""
+    return frames.as_frame(_lines(study, per_image))
+
+
+def _lines(study: "StudyFolder", per_image: bool) -> Iterator[Line]:
+    names = {victim.specs[0]: victim.name for victim in study.index().victims}
+    for cell, results in study.results():
+        scored = [spec for spec in names if spec in results.victims]
+        if per_image:
+            lines = frames.image_lines(study.run(cell), results, scored)
+        else:
+            lines = frames.victim_lines(results, scored)
+        for line in lines:
+            yield _in_study(line, cell, names[line["victim"]])
+
+
+def _in_study(line: Line, cell: Cell, victim: str) -> Line:
+    """A run's line under the study's names, with a column for each swept key."""
+    named = {"attack": cell.attack, "surrogate": cell.surrogate, "victim": victim, "seed": cell.seed}
+    line = line | named | {"series": cell.series, "baseline": cell.baseline}
+    # A measured column, such as `gradients`, is never replaced by what the sweep asked for.
+    swept = {f"swept_{key}" if key in line else key: value for key, value in cell.point.items()}
+    return line | swept
+
+
+def study_html(study: "StudyFolder") -> str:
+    """How a notebook shows a study: attacks down, and victims across."""
+    index = study.index()
+    seeds: dict[tuple[str, str], list[Results]] = {}
+    for cell, results in study.results():
+        if all(victim.specs[0] in results.victims for victim in index.victims):
+            seeds.setdefault((cell.surrogate, cell.attack), []).append(results)
+    lines = [
+        {"Surrogate": surrogate, "Attack": attack, **_means(runs, index.victims)}
+        for (surrogate, attack), runs in seeds.items()
+    ]
+
+    finished = [results for runs in seeds.values() for results in runs]
+    notes = [f"Success in % of all images, as the mean over seeds. {frames.WHITE_BOX_KEY}"]
+    if len(finished) < len(index.cells):
+        notes.append(f"This study is unfinished: {len(finished)} of {len(index.cells)} runs are scored.")
+    notes += dict.fromkeys(note for results in finished for note in results.notes)
+    return frames.notebook_table(index.title or study.path.name, lines, notes)
+
+
+def _means(runs: list[Results], victims: list[StudyModel]) -> Line:
+    """Each victim's success, the transfer mean and the cost, over the seeds of one attack."""
+    line: Line = {}
+    for victim in victims:
+        scores = [results.victims[victim.specs[0]] for results in runs]
+        star = "*" if scores[0].white_box else ""
+        line[victim.name] = frames.percent(fmean(score.success for score in scores)) + star
+
+    means = [transfer_mean(results.victims[victim.specs[0]] for victim in victims) for results in runs]
+    line[frames.TRANSFER_MEAN] = frames.percent(mean_of_known(means))
+    gradients = mean_of_known(map(frames.known_gradients, runs))
+    line["Gradients"] = "" if gradients is None else f"{gradients:,.0f}"
+    return line
