@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from carom.attacks.presets import PRESETS
-from carom.report.figures import style
+from carom.report.plotting import style
 from carom.store.folder import RunFolder
 from carom.studies.folder import StudyFolder
 

@@ -1,13 +1,11 @@
 import csv
 import io
-import shutil
-import subprocess
 from html.parser import HTMLParser
 
 import pytest
 from markdown_it import MarkdownIt
 
-from carom.report.exports import Entry, Table, to_csv, to_latex, to_markdown
+from carom.report.exports import Entry, Section, Table, to_csv, to_markdown
 
 NAMES = [
     "<script>alert(1)</script>",
@@ -21,9 +19,10 @@ NAMES = [
 
 
 def table(names):
-    rows = [[Entry(name), Entry("50.0", "± 1.0")] for name in names]
+    rows = [[Entry(name), Entry("50.0", deviation="± 1.0")] for name in names]
     records = [{"name": name, "difference": -0.5} for name in names]
-    return Table("t", f"About {names[0]}", [Entry(names[0]), Entry("L∞")], [(name, rows) for name in names], records)
+    sections = [Section(Entry(name), rows) for name in names]
+    return Table("t", f"About {names[0]}", [Entry(names[0]), Entry("L∞")], sections, records)
 
 
 @pytest.mark.parametrize("formula", ["=SUM(1)", "+1", "-1+2", "@SUM(1)", "\t=1", " =1", "\r=1"])
@@ -42,20 +41,3 @@ def test_markdown_renders_every_name_as_it_is():
     assert tags == {"table", "thead", "tbody", "tr", "th", "td", "strong", "p"}
     assert {*NAMES, "two lines", "50.0 (± 1.0)"} <= set(texts)
     assert r"\$x\$" in to_markdown(table(["$x$"]))
-
-
-def test_latex_escapes_every_special_character():
-    text = to_latex(table(["%_&$x$#", "\\input{x}~^", "[1]<a>\n\\end"]))
-    assert r"\%\_\&\$x\$\# & 50.0 ($\pm$ 1.0) \\" in text
-    assert r"\textbackslash{}input\{x\}\textasciitilde{}\textasciicircum{} &" in text
-    assert r"{[}1{]}\textless{}a\textgreater{} \textbackslash{}end &" in text
-
-
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
-def test_latex_compiles(tmp_path):
-    body = to_latex(table([*NAMES, "−1.0–2.0 × β ’"]))
-    (tmp_path / "t.tex").write_text(
-        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}", encoding="utf-8"
-    )
-    done = subprocess.run(["pdflatex", "-interaction=nonstopmode", "t.tex"], cwd=tmp_path, capture_output=True)
-    assert done.returncode == 0, done.stdout.decode(errors="replace")

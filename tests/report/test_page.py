@@ -18,8 +18,8 @@ import tiny
 from carom.errors import CaromError
 from carom.report.findings import read_findings
 from carom.report.page import write_report
-from carom.report.tables import build_tables
 from carom.runs.run import evaluate_images, run
+from carom.store.folder import RunFolder
 from carom.studies.folder import StudyFolder
 from carom.studies.schema import StudyFile
 from carom.studies.study import study
@@ -115,14 +115,27 @@ def test_differences_are_paired_over_images(reported):
     (line,) = read_csv(reported, "differences", attack=f"{MATHS} 1", victim="Transfer mean")
     expected = (np.mean(ours - baseline), *stats.ttest_rel(ours, baseline).confidence_interval())
     assert [float(line[key]) for key in ("difference", "low", "high")] == pytest.approx(expected)
-    assert (float(line["p"]) < 0.5) == (expected[0] > 0)
+    assert line["p"] == ""  # three seeds are too few
+    assert "p = " not in read_page(reported).text
 
 
-def test_seeds_that_change_nothing_give_no_p_value(tmp_path):
-    attacks = ["FGSM", {"name": "MI", "baseline": "FGSM"}]
-    file = StudyFile(attacks=attacks, surrogates=CNN, victims=OTHER, seeds=[0, 1])
-    folder = study(file, data=write_photos(tmp_path / "photos", 2), out=tmp_path / "out").path
-    assert [line["p"] for line in build_tables(read_findings(folder))["differences"].records] == [None, None]
+def test_a_shrunk_study_keeps_nothing_of_what_was_removed(tmp_path):
+    photos = write_photos(tmp_path / "photos", 2)
+    swept = {"name": "MI(mu={mu})", "sweep": {"mu": [0.5, 1]}, "baseline": "FGSM"}
+    large = StudyFile(attacks=["FGSM", swept], surrogates=CNN, victims=[OTHER, THIRD], steps=1)
+    folder = study(large, data=photos, out=tmp_path / "out")
+    write_report(folder)
+    exports = folder.path / "exports"
+    assert {"differences.csv", "sweep-1.pdf", "gradients.png"} <= {file.name for file in exports.iterdir()}
+    (exports / "my-notes.md").write_text("mine")
+
+    study(StudyFile(attacks="FGSM", surrogates=CNN, victims=OTHER, steps=1), data=photos, out=folder.path)
+    write_report(folder)
+    kept = {file.stem for file in exports.iterdir()}
+    assert kept - {"success-of-correct"} == {"table", "success", "attacks", "models", "heat-map", "my-notes"}
+    for file in exports.iterdir():
+        assert b"third_cnn" not in file.read_bytes()
+        assert b"mu=0.5" not in file.read_bytes()
 
 
 def test_printed_figures_stand_beside_ours_and_a_stand_in_keeps_its_name(reported):
@@ -146,7 +159,8 @@ def test_names_stay_text_and_the_page_needs_no_other_file(reported):
     for plot in plots:
         words = set(ElementTree.fromstring(plot).itertext())
         assert FORMULA in words
-        assert words & {MATHS + " {p}", MATHS + " 1"}
+        assert not any("{p}" in word for word in words)
+        assert words & {MATHS + " p", MATHS + " 1"}
     assert read_csv(reported, "success", attack="'" + FORMULA)
 
 
@@ -154,7 +168,7 @@ def test_exports(reported):
     tables = ["success", "success-of-correct", "differences", "paper", "attacks", "models"]
     expected = {f"{name}.{suffix}" for name in tables for suffix in ("csv", "md", "tex")}
     expected |= {f"{name}.{suffix}" for name in ("heat-map", "gradients", "sweep-1") for suffix in ("png", "pdf")}
-    assert {file.name for file in (reported / "exports").iterdir()} == expected
+    assert {file.name for file in (reported / "exports").iterdir()} == expected | {"table.tex"}
     assert Image.open(reported / "exports/heat-map.png").width > 1000
     assert (reported / "exports/sweep-1.pdf").read_bytes().startswith(b"%PDF")
 
@@ -185,8 +199,9 @@ def test_a_thousand_images_fit_in_an_email(tmp_path):
     run("Noise", CNN, [OTHER], data=write_photos(tmp_path / "photos", 1000, 6), out=tmp_path / "out", batch_size=500)
     assert write_report(tmp_path / "out").stat().st_size < 1e6
     page = read_page(tmp_path / "out")
+    labels = {image.label for image in RunFolder(tmp_path / "out").images()}
     assert len(page.sources) == 6 * 3
-    assert "photo 0999" in page.text
+    assert len(set(re.findall(r"label: class (\d)", page.text))) == min(6, len(labels))
 
 
 def test_no_factory_runs_unless_the_user_names_it(tmp_path):

@@ -1,45 +1,37 @@
-"""A table, and how it is written as CSV, Markdown and LaTeX so that every name in it stays text."""
+"""A table, and how it is written as CSV and Markdown so that every name in it stays text."""
 
 import csv
 import html
 import io
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 Record = dict[str, str | float | bool | None]
-
-_LATEX = str.maketrans(
-    {character: "\\" + character for character in "&%$#_{}"}
-    # At the start of a row, [ and * would be read as arguments of the \\ before them.
-    | {character: f"{{{character}}}" for character in "[]*"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "±": r"$\pm$",
-        "−": "$-$",
-        "–": r"\textendash{}",
-        "’": "'",
-        "∞": r"$_\infty$",
-        "×": r"$\times$",
-        "α": r"$\alpha$",
-        "β": r"$\beta$",
-        "ε": r"$\epsilon$",
-        "η": r"$\eta$",
-    }
-)
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One place in a table."""
+
     text: str
-    note: str = ""  # small print, which Markdown and LaTeX put in brackets
-    detail: str = ""  # smaller still, and only on the page
+    note: str = ""  # small print
+    deviation: str = ""  # over seeds, as "± 1.2"
+    interval: str = ""  # on the page, and in LaTeX on request
+    short: str = ""  # stands for `text` in print
+    starred: bool = False  # white-box
+    best: bool = False  # of its column, among the rows that it can be ranked with
     shade: float | None = None  # 0..1 on the heat map's scale
     style: str = ""  # a CSS class
+
+    @property
+    def marked(self) -> str:
+        return f"{self.text}*" if self.starred else self.text
+
+
+class Section(NamedTuple):
+    heading: Entry
+    lines: list[list[Entry]]
 
 
 @dataclass
@@ -47,7 +39,7 @@ class Table:
     name: str  # of its files
     caption: str
     header: list[Entry]
-    groups: list[tuple[str, list[list[Entry]]]] = field(default_factory=list)  # rows under a heading
+    sections: list[Section] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)  # the same figures for CSV: unrounded, one rate a line
 
 
@@ -56,49 +48,37 @@ def one_line(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
 
 
+def _not_a_formula(value: object) -> object:
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value
+
+
 def to_csv(table: Table) -> str:
-    """The byte-order mark makes Excel read UTF-8, and an apostrophe stops a name from running as a formula."""
     file = io.StringIO()
+    file.write("\ufeff")  # the byte-order mark makes Excel read UTF-8
     writer = csv.writer(file)
     writer.writerow(table.records[0])
     for record in table.records:
-        writer.writerow(
-            re.sub(r"^(?=\s*[=+\-@])", "'", value) if isinstance(value, str) else value for value in record.values()
-        )
-    return "\ufeff" + file.getvalue()
+        writer.writerow(map(_not_a_formula, record.values()))
+    return file.getvalue()
 
 
-def _words(entry: Entry) -> str:
-    return f"{entry.text} ({'; '.join(entry.note.splitlines())})" if entry.note else entry.text
+def _escape(text: str) -> str:
+    without_tags = html.escape(one_line(text), quote=False)
+    return re.sub(r"[\\`*_\[\]|$~]", r"\\\g<0>", without_tags)
 
 
-def _markdown(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]|$~]", r"\\\g<0>", html.escape(one_line(text), quote=False))
+def _markdown(entry: Entry) -> str:
+    small_print = "; ".join(filter(None, [entry.deviation, *entry.note.splitlines()]))
+    return _escape(f"{entry.marked} ({small_print})" if small_print else entry.marked)
 
 
 def to_markdown(table: Table) -> str:
-    width = len(table.header)
-    lines = [[_markdown(_words(entry)) for entry in table.header], [":--", *["--:"] * (width - 1)]]
-    for heading, rows in table.groups:
-        lines.append([f"**{_markdown(heading)}**", *[""] * (width - 1)])
-        lines += [[_markdown(_words(entry)) for entry in row] for row in rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{_markdown(table.caption)}\n"
-
-
-def _latex(text: str) -> str:
-    return one_line(text).translate(_LATEX).replace("--", "-{}-")
-
-
-def to_latex(table: Table) -> str:
-    def line(entries: list[Entry]) -> str:
-        return " & ".join(_latex(_words(entry)) for entry in entries) + r" \\"
-
-    width = len(table.header)
-    lines = [r"% Needs \usepackage{booktabs}.", f"% {one_line(table.caption)}"]
-    lines += [rf"\begin{{tabular}}{{l{'r' * (width - 1)}}}", r"\toprule", line(table.header)]
-    for heading, rows in table.groups:
-        lines += [r"\midrule", rf"\multicolumn{{{width}}}{{l}}{{\textit{{{_latex(heading)}}}}} \\", *map(line, rows)]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
-
-
-FORMATS = {"csv": to_csv, "md": to_markdown, "tex": to_latex}
+    figures = len(table.header) - 1
+    lines = [[_markdown(entry) for entry in table.header], [":--"] + ["--:"] * figures]
+    for section in table.sections:
+        lines.append([f"**{_markdown(section.heading)}**"] + [""] * figures)
+        lines += [[_markdown(entry) for entry in line] for line in section.lines]
+    grid = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return f"{grid}\n{_escape(table.caption)}\n"

@@ -1,191 +1,243 @@
-"""The report's plots. Draw and save them inside `style()`."""
+"""The figures of a run or a study.
 
-import io
-import itertools
-import math
-import textwrap
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+Within a panel, every point is a share of the same images and a mean over the same victims. Were it otherwise, a curve
+could rise or two could cross only because what is counted had changed.
+"""
 
-import matplotlib.style
-import numpy as np
-from matplotlib import colormaps
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from carom.errors import CaromError
-from carom.report.exports import Table, one_line
-from carom.report.findings import Findings, Row, Victims
-from carom.report.tables import MEAN
+from carom.report import plotting
+from carom.report.exports import Table
+from carom.report.findings import Findings, Group
+from carom.report.plotting import Dot, Panel, Plot, Point, XAxis
+from carom.report.rows import ImageIds, Row, Victims, shared_images, shared_transfer_victims
+from carom.report.wording import count
+from carom.store.frames import TRANSFER_MEAN
 from carom.syntax import parse_number
 
-_HEAT = colormaps["Blues"]
-DARK_FROM = 0.6  # where text on the heat map turns white
-
-_WIDTH = 10.0
-_STYLE = {
-    "text.parse_math": False,  # a $ in a name is a dollar
-    "svg.fonttype": "none",  # the browser draws the text, in any script
-    "svg.hashsalt": "carom",
-    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
-    "font.size": 9,
-    "axes.titlesize": 9.5,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": "#8a929c",
-    "grid.color": "#e6e9ed",
-    "legend.frameon": False,
-    "figure.constrained_layout.use": True,
-    "savefig.dpi": 200,
-}
+_SUCCESS = "Success (%)"
+_INTERVALS = "Bars are 95% intervals over images."
+_SIDE_BY_SIDE = "Points at one value are set side by side."
+_MOST_LONE_POINTS = 7  # that colours and markers tell apart
 
 
-@contextmanager
-def style() -> Iterator[None]:
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        yield
+class Chart(NamedTuple):
+    """A figure that is yet to be drawn, as drawing is slow."""
+
+    title: str
+    caption: str
+    draw: Callable[[], Plot]
 
 
-def save(figure: Figure, suffix: str) -> bytes:
-    file = io.BytesIO()
-    figure.savefig(file, format=suffix, metadata={"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(suffix))
-    # Laying out takes most of the time, and once is enough.
-    figure.set_layout_engine("none")
-    return file.getvalue()
+def build_charts(findings: Findings, tables: Mapping[str, Table]) -> dict[str, Chart]:
+    """The figures that have something to show, by the name of their files."""
+    charts = {}
+    if "success" in tables:
+        success = tables["success"]
+        charts["heat-map"] = Chart("Success", success.caption, partial(plotting.heat_map, success, _SUCCESS))
+    cost = _against_cost(findings)
+    if cost:
+        charts["gradients"] = cost
+    for number, sweep in enumerate(_sweeps(findings), 1):
+        charts[f"sweep-{number}"] = sweep
+    return charts
 
 
-def heat_colour(shade: float) -> str:
-    return "rgb({},{},{})".format(*_HEAT(shade, bytes=True))
+@dataclass(frozen=True)
+class _Sample:
+    """The images and victims that a panel counts."""
+
+    images: ImageIds
+    victims: Victims
+
+    def point(self, x: float, row: Row) -> Point:
+        rate = row.rate_on(self.images, self.victims)
+        return Point(x, rate.mean, rate.low, rate.high)
+
+    def level(self, row: Row) -> float:
+        return row.rate_on(self.images, self.victims).mean
 
 
-def _wrap(text: str, width: int) -> str:
-    return textwrap.fill(one_line(text), width, max_lines=4, placeholder="…")
+def _curve_name(row: Row, along: str | None) -> str:
+    """What a sweep's points share: `NGI(k={k},p={p})-MI` along k, at p = 0.9, is `NGI(k,p=0.9)-MI`."""
+    name = row.cell.series
+    others = []
+    for key, value in row.cell.point.items():
+        blank = f"{{{key}}}"
+        if key == along:
+            name = re.sub(rf"\w+\s*=\s*{re.escape(blank)}", blank, name).replace(blank, key)
+        elif blank in name:
+            name = name.replace(blank, str(value))
+        else:
+            others.append(f"{key}={value}")
+    return f"{name} ({', '.join(others)})" if others else name
 
 
-def heat_map(success: Table) -> Figure:
-    """The success table's rates, a panel for each surrogate."""
-    columns = [entry.text for entry in success.header[1:] if entry.style != "cost"]
-    groups = [(heading, [row for row in rows if row[0].style != "aside"]) for heading, rows in success.groups]
-    heights = [len(rows) for _, rows in groups]
-    figure = Figure((3.4 + 0.95 * len(columns), 0.8 + sum(0.3 * height + 0.4 for height in heights)))
-    panels = figure.subplots(len(groups), height_ratios=heights, sharex=True, squeeze=False)[:, 0]
-    for axes, (heading, rows) in zip(panels, groups, strict=True):
-        cells = [row[1 : 1 + len(columns)] for row in rows]
-        shades = 100 * np.array([[entry.shade for entry in row] for row in cells], dtype=float)
-        image = axes.imshow(shades, cmap=_HEAT.with_extremes(bad="#eceef1"), vmin=0, vmax=100, aspect="auto")
-        for y, row in enumerate(cells):
-            for x, entry in enumerate(row):
-                colour = "white" if (entry.shade or 0) > DARK_FROM else "black"
-                axes.text(x, y, entry.text, ha="center", va="center", color=colour, in_layout=False)
-        axes.set_title(_wrap(heading, 14 * len(columns) + 14), loc="left")
-        axes.set_yticks(range(len(rows)), [_wrap(row[0].text, 34) for row in rows])
-        axes.set_xticks(range(len(columns)), [_wrap(column, 13) for column in columns])
-        axes.spines[:].set_visible(False)
-        axes.tick_params(length=0)
-    figure.colorbar(image, ax=panels, label="Success (%)", fraction=0.03)
-    return figure
-
-
-class _Panels:
-    """A grid of plots of success, in which a series keeps its colour and marker."""
-
-    def __init__(self, titles: Sequence[str], across: int, series: Sequence[str], x_label: str) -> None:
-        across = min(across, len(titles))
-        down = math.ceil(len(titles) / across)
-        looks = itertools.cycle(itertools.product("os^D", colormaps["tab10"](range(10))))
-        self.looks = {name: {"marker": marker, "color": colour} for name, (marker, colour) in zip(series, looks)}  # noqa: B905
-        height = max(down * (3.4 if across < 3 else 2.3), 0.22 * len(self.looks)) + 0.3
-        self.figure = Figure((_WIDTH, height))
-        first = self.figure.add_subplot(down, across, 1)
-        self.axes = [
-            first,
-            *(self.figure.add_subplot(down, across, i + 1, sharey=first) for i in range(1, len(titles))),
-        ]
-        for position, (axes, title) in enumerate(zip(self.axes, titles, strict=True)):
-            axes.set_title(_wrap(title, 90 // across), loc="left")
-            axes.grid(axis="y")
-            axes.set_xlabel(one_line(x_label) if position + across >= len(titles) else "")
-            axes.set_ylabel("" if position % across else "Success (%)")
-        handles = [Line2D([], [], **look) for look in self.looks.values()]
-        self.figure.legend(handles, [_wrap(name, 30) for name in self.looks], loc="outside right upper")
-
-    def draw(self, axes: Axes, series: str, points: Sequence[tuple[float, Row]], victims: Victims | None) -> None:
-        """Success on `victims`, or the transfer mean, with its interval."""
-        rates = [(x, rate) for x, row in points if (rate := row.rate(victims or row.black_box))]
-        if not rates:
-            return
-        xs, mean, low, high = np.array(sorted((x, 100 * r.mean, 100 * r.low, 100 * r.high) for x, r in rates)).T
-        axes.vlines(xs, low, high, color=self.looks[series]["color"], alpha=0.3)
-        axes.plot(xs, mean, markersize=5, **self.looks[series])
-
-
-def _lines(rows: Sequence[Row], key: str | None = None) -> dict[str, list[Row]]:
-    """Rows that differ only in a swept key, by default their last, under a name for what they share."""
-    lines: dict[str, list[Row]] = {}
+def _by_curve(rows: Sequence[Row], along: str | None = None) -> dict[str, list[Row]]:
+    """Rows that differ only in the swept key `along`, which is by default their last."""
+    curves: dict[str, list[Row]] = {}
     for row in rows:
-        along = key or next(reversed(row.cell.point), None)
-        fixed = ", ".join(f"{name}={value}" for name, value in row.cell.point.items() if name != along)
-        lines.setdefault(f"{row.cell.series} ({fixed})" if fixed else row.cell.series, []).append(row)
-    return lines
+        last_key = next(reversed(row.cell.point), None)
+        curves.setdefault(_curve_name(row, along or last_key), []).append(row)
+    return curves
 
 
-def _cost_lines(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    """A sweep is one line if it changes the cost. Otherwise its points need names of their own."""
-    lines: dict[str, list[Row]] = {}
-    for name, line in _lines(rows).items():
-        lines |= {name: line} if len({row.gradients for row in line}) > 1 else {row.cell.attack: [row] for row in line}
-    return lines
+def _cost_curves(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """A sweep is one curve if it changes the cost. Otherwise each of its distinct runs stands alone."""
+    curves = {}
+    for name, curve in _by_curve(rows).items():
+        costs = {row.gradients for row in curve}
+        if len({row.cell.folder for row in curve}) == 1:
+            curves[name if len(curve) > 1 else curve[0].name] = curve[:1]
+        elif len(costs) == len(curve) and all(costs):
+            curves[name] = curve
+        else:
+            curves |= {row.name: [row] for row in curve}
+    return curves
 
 
-def against_gradients(findings: Findings) -> Figure | None:
-    """The transfer mean against cost, a panel for each surrogate."""
-    groups = [(model, [row for row in rows if row.black_box]) for model, rows in findings.groups()]
-    panels = [(f"{MEAN} from {model.name}", _cost_lines(rows)) for model, rows in groups if len(rows) > 1]
+class _CostPanel(NamedTuple):
+    sample: _Sample
+    curves: dict[str, list[Row]]
+
+
+def _against_cost(findings: Findings) -> Chart | None:
+    """The transfer mean against gradients, with a panel for each surrogate."""
+    panels: dict[str, _CostPanel] = {}
+    for surrogate, rows in findings.groups():
+        sample = _Sample(shared_images(rows), shared_transfer_victims(rows))
+        if len(rows) > 1 and sample.victims and len(sample.images):
+            panels[f"From {findings.short_names[surrogate.name]}"] = _CostPanel(sample, _cost_curves(rows))
     if not panels:
         return None
-    names = list(dict.fromkeys(name for _, lines in panels for name in lines))
-    grid = _Panels([title for title, _ in panels], 2, names, "Gradients per image and surrogate")
-    for axes, (_, lines) in zip(grid.axes, panels, strict=True):
-        costs = [row.gradients or 0 for rows in lines.values() for row in rows]
-        if max(costs) > 20 * max(min(costs), 10):
-            # The noise control costs nothing, which a plain logarithmic axis cannot show.
-            axes.set_xscale("symlog", linthresh=10, linscale=0.3, subs=range(2, 10))
-            axes.xaxis.set_major_formatter("{x:,.0f}")
-        axes.update_datalim([(0, 0)], updatey=False)
-        for name, rows in lines.items():
-            grid.draw(axes, name, [(row.gradients or 0, row) for row in rows], None)
-    return grid.figure
+
+    curves = {name: rows for panel in panels.values() for name, rows in panel.curves.items()}
+    costs = {row.gradients for rows in curves.values() for row in rows if row.gradients}
+    lone_points = sum(len(rows) == 1 for rows in curves.values())
+    title = "Success against cost"
+    if len(costs) < 2 or lone_points > _MOST_LONE_POINTS:
+        caption = f"The transfer mean, from the cheapest attack to the dearest. {_INTERVALS}"
+        return Chart(title, caption, partial(_cost_dots, panels))
+    caption = f"Higher and further left is better. {_INTERVALS} {_SIDE_BY_SIDE}"
+    return Chart(title, caption, partial(_cost_plot, panels))
 
 
-def _position(value: object) -> float | None:
+def _cost_plot(panels: Mapping[str, _CostPanel]) -> Plot:
+    drawn = []
+    for title, (sample, curves) in panels.items():
+        panel = Panel(title)
+        for name, rows in curves.items():
+            points = [sample.point(row.gradients, row) for row in rows if row.gradients]
+            if points:
+                panel.curves[name] = points
+            else:
+                cost = "cost unknown" if rows[0].gradients is None else "no gradients"
+                panel.levels[f"{name} ({cost})"] = sample.level(rows[0])
+        drawn.append(panel)
+    ticks = {point.x: f"{point.x:,.0f}" for panel in drawn for points in panel.curves.values() for point in points}
+    return plotting.curves(drawn, XAxis("Gradients per image", ticks), f"{TRANSFER_MEAN} (%)")
+
+
+def _cost_dots(panels: Mapping[str, _CostPanel]) -> Plot:
+    drawn: dict[str, list[Dot]] = {}
+    for title, (sample, curves) in panels.items():
+        named = [(row.name if len(rows) > 1 else name, row) for name, rows in curves.items() for row in rows]
+        named.sort(key=lambda pair: (pair[1].gradients is None, pair[1].gradients))
+        drawn[title] = []
+        for name, row in named:
+            rate = row.rate_on(sample.images, sample.victims)
+            cost = "" if row.gradients is None else f"{row.gradients:,.0f}"
+            drawn[title].append(Dot(name, rate.mean, rate.low, rate.high, cost))
+    return plotting.dots(drawn, f"{TRANSFER_MEAN} (%)", "Gradients")
+
+
+def _sweeps(findings: Findings) -> Iterator[Chart]:
+    """A figure for each surrogate and swept key."""
+    for group in findings.groups():
+        for key in dict.fromkeys(key for row in group.rows for key in row.cell.point):
+            chart = _Sweep(findings, group, key).chart()
+            if chart:
+                yield chart
+
+
+class _Sweep:
+    """Success against one swept key, on each victim and on their mean."""
+
+    def __init__(self, findings: Findings, group: Group, key: str) -> None:
+        self.findings = findings
+        self.surrogate = group.surrogate
+        self.key = key
+        self.swept = [row for row in group.rows if key in row.cell.point]
+        self.unswept = [row for row in group.rows if not row.cell.point]
+        self.of_budget = key == "eps" and len({row.results.eps for row in self.swept}) > 1
+        if self.of_budget:
+            # A budget in another norm has no place on this axis.
+            norms = {row.results.norm for row in self.swept}
+            self.unswept = [row for row in self.unswept if row.results.norm in norms]
+        self.rows = self.swept + self.unswept
+        self.images = shared_images(self.rows)
+
+    def chart(self) -> Chart | None:
+        values = {str(row.cell.point[self.key]) for row in self.swept}
+        if len(values) < 2 or not self.findings.victims or not len(self.images):
+            return None
+        caption = f"Every point is a share of the same {count(len(self.images), 'image')}, with those that a victim "
+        caption += f"gets wrong when clean. {_INTERVALS} {_SIDE_BY_SIDE}"
+        if self.unswept and not self.of_budget:
+            caption += " A broken line is an attack that is not swept."
+        return Chart(f"Success against {self.key}, from {self.surrogate.name}", caption, self.draw)
+
+    def draw(self) -> Plot:
+        axis, xs = self._budget_axis() if self.of_budget else self._axis()
+        panels = [self._panel(title, _Sample(self.images, victims), xs) for title, victims in self._titles().items()]
+        return plotting.curves(panels, axis, _SUCCESS)
+
+    def _titles(self) -> dict[str, Victims]:
+        """The victims of each panel. A white box is near 100% and would flatten the rest, except against the budget."""
+        black_boxes = shared_transfer_victims(self.rows)
+        titles = {TRANSFER_MEAN: black_boxes} if len(black_boxes) > 1 else {}
+        for victim in self.findings.victims if self.of_budget or not black_boxes else black_boxes:
+            star = "*" if any(row.score(victim).white_box for row in self.rows) else ""
+            titles[self.findings.short_names[victim.name] + star] = [victim]
+        return titles
+
+    def _budget_axis(self) -> tuple[XAxis, dict[Row, float]]:
+        """An attack that is not swept holds only at its own budget, so it too is a point."""
+        xs = {row: row.results.eps for row in self.rows}
+        if all(row.results.norm == "linf" for row in self.rows):
+            return XAxis("ε (of 255)", {eps: f"{eps * 255:.3g}" for eps in xs.values()}), xs
+        return XAxis("ε", {eps: f"{eps:.3g}" for eps in xs.values()}), xs
+
+    def _axis(self) -> tuple[XAxis, dict[Row, float]]:
+        written = {row: str(row.cell.point[self.key]) for row in self.swept}
+        values = list(dict.fromkeys(written.values()))
+        numbers = _as_numbers(values)
+        places = dict(zip(values, numbers or range(len(values)), strict=True))
+        axis = XAxis(self.key, {x: value for value, x in places.items()}, categories=numbers is None)
+        return axis, {row: places[value] for row, value in written.items()}
+
+    def _panel(self, title: str, sample: _Sample, xs: Mapping[Row, float]) -> Panel:
+        panel = Panel(title)
+        for name, rows in _by_curve(self.swept, self.key).items():
+            panel.curves[name] = [sample.point(xs[row], row) for row in rows]
+        for row in self.unswept:
+            if row in xs:
+                panel.curves[row.name] = [sample.point(xs[row], row)]
+            else:
+                panel.levels[row.name] = sample.level(row)
+        if self.of_budget and not any(row.targeted for row in self.rows):
+            panel.levels["No attack"] = float(self.rows[0].by_image(sample.images, sample.victims, clean=True).mean())
+        return panel
+
+
+def _as_numbers(values: Sequence[str]) -> list[float] | None:
+    """None where the values are names, such as those of losses."""
     try:
-        return parse_number(str(value))
+        return [parse_number(value) for value in values]
     except CaromError:
         return None
-
-
-def sweeps(findings: Findings) -> Iterator[tuple[str, Figure]]:
-    """For each surrogate and swept key, the curve on each black-box victim and their mean."""
-    for surrogate, rows in findings.groups():
-        for key in dict.fromkeys(key for row in rows for key in row.cell.point):
-            swept = [row for row in rows if key in row.cell.point]
-            values = list(dict.fromkeys(str(row.cell.point[key]) for row in swept))
-            if len(values) < 2 or not (victims := swept[0].black_box):
-                continue
-            numbers = [x for value in values if (x := _position(value)) is not None]
-            xs = dict(zip(values, numbers if len(numbers) == len(values) else range(len(values)), strict=True))
-            lines = _lines(swept, key)
-            levels = {row.cell.attack: row for row in rows if not row.cell.point}
-            columns = [(MEAN, victims)] + [(victim.name, [victim]) for victim in victims if len(victims) > 1]
-            grid = _Panels([title for title, _ in columns], 3, [*levels, *lines], key)
-            for axes, (_, shown) in zip(grid.axes, columns, strict=True):
-                for name, line in lines.items():
-                    grid.draw(axes, name, [(xs[str(row.cell.point[key])], row) for row in line], shown)
-                for name, row in levels.items():
-                    axes.axhline(100 * np.mean(row.by_seed(shown)), color=grid.looks[name]["color"], linestyle="--")
-                ticks = values[:: math.ceil(sum(len(value) + 2 for value in values) / 36)]
-                axes.set_xticks([xs[value] for value in ticks], [_wrap(value, 12) for value in ticks])
-            yield f"Success against {key}, from {surrogate.name}", grid.figure

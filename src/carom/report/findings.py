@@ -1,104 +1,28 @@
 """A run or a study in the one shape that the report draws from."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
-from statistics import fmean
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from carom.errors import CaromError
-from carom.statistics import mean_and_deviation, wilson
+from carom.errors import CaromError, suggest
+from carom.report.names import short_names
+from carom.report.rows import Row, Run, Victims
 from carom.store.folder import RunFolder
-from carom.store.schema import Distortion, Results, VictimResult
+from carom.store.frames import attack_name, surrogate_name
 from carom.studies.folder import StudyFolder
-from carom.studies.schema import Cell, StudyModel
+from carom.studies.schema import Cell, StudyIndex, StudyModel
 
-Victims = Sequence[StudyModel]
+Reportable = str | PathLike[str] | RunFolder | StudyFolder
 
-
-class Rate(NamedTuple):
-    mean: float  # over seeds
-    deviation: float | None
-    low: float
-    high: float
+_ROWS_NAMED = 3  # before a note that concerns only some rows
 
 
-@dataclass(eq=False)
-class Row:
-    """One attack on one surrogate, over all its seeds."""
-
-    cell: Cell  # of the first seed
-    victims: Victims
-    runs: list[tuple[RunFolder, Results]] = field(default_factory=list)
-
-    @property
-    def folder(self) -> RunFolder:
-        return self.runs[0][0]
-
-    @property
-    def results(self) -> Results:
-        return self.runs[0][1]
-
-    def score(self, victim: StudyModel) -> VictimResult:
-        return self.results.victims[victim.specs[0]]
-
-    @cached_property
-    def black_box(self) -> Victims:
-        """The victims of the transfer mean. A model that was named twice counts once."""
-        scores = [(self.score(victim), victim) for victim in self.victims]
-        return list({(score.digest, score.behaviour): one for score, one in scores if not score.white_box}.values())
-
-    @property
-    def gradients(self) -> float | None:
-        """Per image and surrogate. Another tool's images have no known cost."""
-        return fmean(results.gradients for _, results in self.runs) if self.results.attack else None
-
-    @property
-    def seconds(self) -> float:
-        return fmean(results.seconds / results.n for _, results in self.runs)
-
-    @cached_property
-    def distortion(self) -> Distortion:
-        merged = {}
-        for name in Distortion.model_fields:
-            values = [value for _, results in self.runs if (value := getattr(results.distortion, name)) is not None]
-            merged[name] = (max if name in ("linf", "l2") else fmean)(values) if values else None
-        return Distortion.model_validate(merged)
-
-    def by_seed(self, victims: Victims, of_correct: bool = False) -> list[float]:
-        """Mean success over `victims`, for each seed at which it is defined."""
-        rates = [
-            [
-                getattr(results.victims[one.specs[0]], "success_of_correct" if of_correct else "success")
-                for one in victims
-            ]
-            for _, results in self.runs
-        ]
-        return [fmean(seed) for seed in rates if seed and None not in seed]
-
-    def rate(self, victims: Victims, of_correct: bool = False) -> Rate | None:
-        """Seeds and victims see the same images, so the interval counts each image once."""
-        if not (rates := self.by_seed(victims, of_correct)):
-            return None
-        n = min(score.clean_correct if of_correct else score.n for score in map(self.score, victims))
-        mean, deviation = mean_and_deviation(rates)
-        return Rate(mean, deviation, *wilson(mean * n, n))
-
-    @cached_property
-    def by_image(self) -> tuple[NDArray[np.str_], NDArray[np.float64]]:
-        """The ids, and for each image and victim the share of seeds at which it was fooled."""
-        totals: dict[str, list[float]] = {}
-        seeds: dict[str, int] = {}
-        for folder, _ in self.runs:
-            for column, victim in enumerate(self.victims):
-                for record in folder.predictions(victim.specs[0]):
-                    totals.setdefault(record.id, [0.0] * len(self.victims))[column] += record.fooled
-                    seeds[record.id] = seeds.get(record.id, 0) + (column == 0)
-        return np.array(list(totals)), np.array(list(totals.values())) / np.array(list(seeds.values()))[:, None]
+class Group(NamedTuple):
+    surrogate: StudyModel
+    rows: list[Row]
 
 
 @dataclass
@@ -111,17 +35,36 @@ class Findings:
     rows: list[Row]
     notes: list[str]
 
-    def groups(self) -> list[tuple[StudyModel, list[Row]]]:
+    def groups(self) -> list[Group]:
         """Each surrogate that has results, with its rows."""
-        groups = [(one, [row for row in self.rows if row.cell.surrogate == one.name]) for one in self.surrogates]
-        return [(surrogate, rows) for surrogate, rows in groups if rows]
+        groups = [
+            Group(surrogate, [row for row in self.rows if row.cell.surrogate == surrogate.name])
+            for surrogate in self.surrogates
+        ]
+        return [group for group in groups if group.rows]
+
+    @cached_property
+    def short_names(self) -> dict[str, str]:
+        """By the name of each surrogate and victim."""
+        return short_names([*self.surrogates, *self.victims])
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Replace some of the short names."""
+        for name, short in names.items():
+            if name not in self.short_names:
+                raise CaromError(f"These results have no model called {name!r}.{suggest(name, self.short_names)}")
+            self.short_names[name] = short
+
+    @cached_property
+    def _by_name(self) -> dict[tuple[str, str | None], Row]:
+        return {(row.cell.surrogate, row.name): row for row in self.rows}
 
     def baseline(self, row: Row) -> Row | None:
-        wanted = (row.cell.surrogate, row.cell.baseline)
-        return next((other for other in self.rows if (other.cell.surrogate, other.cell.attack) == wanted), None)
+        return self._by_name.get((row.cell.surrogate, row.cell.baseline))
 
 
-def read_findings(path: Path) -> Findings:
+def read_findings(folder: Reportable) -> Findings:
+    path = Path(folder) if isinstance(folder, str | PathLike) else folder.path
     if StudyFolder(path).index_file.is_file():
         return _read_study(StudyFolder(path))
     if RunFolder(path).manifest_file.is_file():
@@ -136,16 +79,16 @@ def within(root: Path, path: Path) -> Path:
     return path
 
 
-def _named(specs: list[str]) -> StudyModel:
-    name = " + ".join(specs) or "unknown"
+def _model(name: str, specs: list[str]) -> StudyModel:
     return StudyModel(name=name, role=name, specs=specs, stand_in=False)
 
 
 def _read_run(folder: RunFolder) -> Findings:
+    """A run is read as a study of one cell."""
     results = folder.results()
-    surrogate = _named([member.name for member in results.surrogates])
-    victims = [_named([name]) for name in results.victims]
-    attack = results.attack.name if results.attack else "Another tool's images"
+    attack = attack_name(results)
+    surrogate = _model(surrogate_name(results), [member.name for member in results.surrogates])
+    victims = [_model(name, [name]) for name in results.victims]
     cell = Cell(
         folder=".",
         surrogate=surrogate.name,
@@ -157,39 +100,55 @@ def _read_run(folder: RunFolder) -> Findings:
         paper={},
     )
     title = f"{attack} from {surrogate.name}" if surrogate.specs else attack
-    rows = [Row(cell, victims, [(folder, results)])]
-    return Findings(folder.path, title, "", [surrogate], victims, rows, results.notes)
+    row = Row(cell, victims, [Run(folder, results)])
+    return Findings(folder.path, title, "", [surrogate], victims, [row], results.notes)
 
 
 def _read_study(study: StudyFolder) -> Findings:
     index = study.index()
     for cell in index.cells:
         within(study.path, study.run(cell).path)
-    if not (done := study.results()):
+    crafted = study.results()
+    if not crafted:
         raise CaromError(f"The study in {study.path} has no finished run. Repeat the command that started it.")
-    victims = [one for one in index.victims if all(one.specs[0] in results.victims for _, results in done)]
-    rows: dict[tuple[str, str], Row] = {}
-    sources: dict[str, list[Row]] = {}
-    for cell, results in done:
-        row = rows.setdefault((cell.surrogate, cell.attack), Row(cell, victims))
-        row.runs.append((study.run(cell), results))
-        for note in results.notes:
-            if row not in sources.setdefault(note, []):
-                sources[note].append(row)
 
+    scored_everywhere = set.intersection(*(set(results.victims) for _, results in crafted))
+    victims = [victim for victim in index.victims if victim.specs[0] in scored_everywhere]
+    by_name: dict[tuple[str, str], Row] = {}
+    for cell, results in crafted:
+        row = by_name.setdefault((cell.surrogate, cell.attack), Row(cell, victims))
+        row.runs.append(Run(study.run(cell), results))
+    rows = list(by_name.values())
+
+    notes = _study_notes(index, len(crafted), len(victims)) + _run_notes(rows)
+    title = index.title or study.path.resolve().name
+    return Findings(study.path, title, index.description, index.surrogates, victims, rows, notes)
+
+
+def _study_notes(index: StudyIndex, crafted: int, victims: int) -> list[str]:
     notes = []
-    if len(done) < len(index.cells) or len(victims) < len(index.victims):
+    if crafted < len(index.cells) or victims < len(index.victims):
         notes.append(
-            f"This study is unfinished: {len(done)} of {len(index.cells)} runs are crafted, and {len(victims)} of "
+            f"This study is unfinished: {crafted} of {len(index.cells)} runs are crafted, and {victims} of "
             f"{len(index.victims)} victims have scored them. Repeat its command to finish it."
         )
     if any(model.stand_in for model in (*index.surrogates, *index.victims)):
         notes.append("Other models stand in for some that the study names, so this does not reproduce its figures.")
     if index.left_out:
         notes.append(f"Left out for want of a stand-in: {', '.join(index.left_out)}.")
-    for note, affected in sources.items():
-        where = "; ".join(f"{row.cell.attack} from {row.cell.surrogate}" for row in affected[:3])
-        more = f" and {len(affected) - 3} more" if len(affected) > 3 else ""
-        notes.append(note if len(affected) == len(rows) else f"{where}{more}: {note}")
-    title = index.title or study.path.resolve().name
-    return Findings(study.path, title, index.description, index.surrogates, victims, list(rows.values()), notes)
+    return notes
+
+
+def _run_notes(rows: list[Row]) -> list[str]:
+    """Each of the runs' notes once, with the rows that it concerns unless it concerns all."""
+    concerned: dict[str, list[Row]] = {}
+    for row in rows:
+        for note in dict.fromkeys(note for run in row.runs for note in run.results.notes):
+            concerned.setdefault(note, []).append(row)
+    return [note if len(some) == len(rows) else f"{_name_rows(some)}: {note}" for note, some in concerned.items()]
+
+
+def _name_rows(rows: list[Row]) -> str:
+    named = "; ".join(f"{row.name} from {row.cell.surrogate}" for row in rows[:_ROWS_NAMED])
+    others = len(rows) - _ROWS_NAMED
+    return f"{named} and {others} more" if others > 0 else named

@@ -2,39 +2,45 @@
 
 from collections.abc import Iterable
 
-from carom.report.exports import Entry, Record, Table
+from carom.report.exports import Entry, Record, Section, Table
 from carom.report.findings import Findings
+from carom.report.rows import Row
 from carom.report.tables import number
 from carom.store.schema import Results, SurrogateInfo, VictimInfo
 from carom.studies import shipped
+
+_DIGITS_OF_DIGEST = 16
 
 
 def _distinct(values: Iterable[object]) -> str:
     return ", ".join(dict.fromkeys(map(str, values)))
 
 
-def _budget(results: Results) -> str:
-    return f"L∞ {results.eps * 255:.4g}/255" if results.norm == "linf" else f"L2 {results.eps:.4g}"
-
-
 def _goal(results: Results) -> str:
-    goals = {None: "any class but the label", "data": "the data's target class", "random": "a random target class"}
-    return goals.get(results.target, f"class {results.target}")  # type: ignore[arg-type]
+    if isinstance(results.target, int):
+        return f"class {results.target}"
+    goals = {None: "any class but the label", "data": "the data's target class"}
+    return goals.get(results.target, f"a {results.target} target class")
+
+
+def _size(results: Results) -> str:
+    return "own sizes" if results.size is None else "{}×{}".format(*results.size)
 
 
 def facts(findings: Findings) -> dict[str, str]:
     """The settings that every figure depends on. The data's path is left out, as the page is made to be sent."""
-    runs = [results for row in findings.rows for _, results in row.runs]
-    sizes = ("own sizes" if run.size is None else "{}×{}".format(*run.size) for run in runs)
+    runs = [run.results for row in findings.rows for run in row.runs]
+    counts = _distinct(f"{run.n:,}" for run in runs)
+    seeds = dict.fromkeys(run.seed for run in runs)
+    machines = _distinct(f"{run.device} in {run.precision} precision" for run in runs if run.attack)
     return {
-        "Images": f"{_distinct(f'{run.n:,}' for run in runs)} at {_distinct(sizes)}",
+        "Images": f"{counts} at {_distinct(map(_size, runs))}",
         "Data": _distinct(run.data.layout for run in runs),
         "Labels": "model-labelled" if runs[0].data.labels == "model" else "from the data",
-        "Budget": _distinct(map(_budget, runs)),
+        "Budget": _distinct(row.budget for row in findings.rows),
         "Success is": _distinct(map(_goal, runs)),
-        "Seeds" if len({run.seed for run in runs}) > 1 else "Seed": _distinct(run.seed for run in runs),
-        "Crafted on": _distinct(f"{run.device} in {run.precision} precision" for run in runs if run.attack)
-        or "unknown",
+        "Seeds" if len(seeds) > 1 else "Seed": _distinct(seeds),
+        "Crafted on": machines or "unknown",
     }
 
 
@@ -43,55 +49,97 @@ def setup_tables(findings: Findings) -> dict[str, Table]:
 
 
 def _attacks(findings: Findings) -> Table:
-    printed = shipped.printed(findings.title).seconds
-    header = [Entry("Attack"), Entry("With every argument", style="words"), Entry("Budget"), Entry("Steps")]
-    header += [Entry("Step", "of 255"), Entry("Gradients", "per image"), Entry("Seconds", "per image")]
-    caption = "Time is for crafting alone. Relative time is against the attack's baseline."
-    table = Table("attacks", caption, [*header, Entry("Relative time")])
+    header = [
+        Entry("Attack"),
+        Entry("With every argument", style="words"),
+        Entry("Budget"),
+        Entry("Steps"),
+        Entry("Step", "of 255"),
+        Entry("Gradients", "per image"),
+        Entry("Seconds", "per image"),
+        Entry("Relative time"),
+    ]
+    table = Table("attacks", "Time is for crafting alone. Relative time is against the attack's baseline.", header)
     for surrogate, rows in findings.groups():
-        lines = []
-        for row in rows:
-            if not (attack := row.results.attack):
-                continue
-            baseline = findings.baseline(row)
-            relative = row.seconds / baseline.seconds if baseline and baseline.seconds else None
-            paper, paper_baseline = printed.get(row.cell.attack), printed.get(row.cell.baseline or "")
-            lines.append(
-                [
-                    Entry(row.cell.attack),
-                    Entry(attack.recipe, style="words"),
-                    Entry(_budget(row.results)),
-                    Entry(str(attack.steps)),
-                    Entry(f"{attack.alpha * 255:.3g}"),
-                    Entry(number(row.gradients, ",.0f")),
-                    Entry(f"{row.seconds:.3g}", f"paper {paper:.3g}" if paper else ""),
-                    Entry(
-                        number(relative, ".2f"),
-                        f"paper {paper / paper_baseline:.2f}" if paper and paper_baseline else "",
-                    ),
-                ]
-            )
-            record: Record = {"surrogate": surrogate.name, "attack": row.cell.attack, "recipe": attack.recipe}
-            record |= {"norm": row.results.norm, "eps": row.results.eps, "steps": attack.steps, "alpha": attack.alpha}
-            record |= {"gradients": row.gradients, "seconds_per_image": row.seconds, "paper_seconds_per_image": paper}
-            table.records.append(record)
-        table.groups.append((f"From {surrogate.name}", lines))
+        crafted = [row for row in rows if row.results.attack]
+        if crafted:
+            lines = [_attack_line(findings, row) for row in crafted]
+            table.sections.append(Section(Entry(f"From {surrogate.name}"), lines))
+            table.records += [_attack_record(findings, row) for row in crafted]
     return table
+
+
+def _ratio(seconds: float | None, baseline_seconds: float | None) -> float | None:
+    return seconds / baseline_seconds if seconds and baseline_seconds else None
+
+
+def _beside_paper(ours: float | None, printed: float | None, form: str) -> Entry:
+    return Entry(number(ours, form), "" if printed is None else f"paper {printed:{form}}")
+
+
+def _attack_line(findings: Findings, row: Row) -> list[Entry]:
+    attack = row.results.attack
+    assert attack
+    baseline = findings.baseline(row)
+    relative = _ratio(row.seconds, baseline.seconds) if baseline else None
+    printed = shipped.printed(findings.title).seconds
+    printed_relative = _ratio(printed.get(row.name), printed.get(baseline.name)) if baseline else None
+    return [
+        Entry(row.name),
+        Entry(attack.recipe, style="words"),
+        Entry(row.budget),
+        Entry(number(attack.steps, "d")),
+        Entry("" if attack.alpha is None else f"{attack.alpha * 255:.3g}"),
+        Entry(number(row.gradients, ",.0f")),
+        _beside_paper(row.seconds, printed.get(row.name), ".3g"),
+        _beside_paper(relative, printed_relative, ".2f"),
+    ]
+
+
+def _attack_record(findings: Findings, row: Row) -> Record:
+    attack = row.results.attack
+    assert attack
+    return {
+        "surrogate": row.cell.surrogate,
+        "attack": row.name,
+        "recipe": attack.recipe,
+        "norm": row.results.norm,
+        "eps": row.results.eps,
+        "steps": attack.steps,
+        "alpha": attack.alpha,
+        "gradients": row.gradients,
+        "seconds_per_image": row.seconds,
+        "paper_seconds_per_image": shipped.printed(findings.title).seconds.get(row.name),
+    }
 
 
 def _models(findings: Findings) -> Table:
-    columns = ["Model", "Loaded as", "Defences and preprocessing", "Digest of weights"]
-    header = [Entry(column, style="words") for column in columns]
-    table = Table("models", "Victims are scored in full precision, on the saved 8-bit images.", header)
-    first = findings.rows[0]
-    uses: dict[str, list[tuple[str, SurrogateInfo | VictimInfo]]] = {
-        "Surrogates": [(model.name, info) for model, rows in findings.groups() for info in rows[0].results.surrogates],
-        "Victims": [(victim.name, first.score(victim)) for victim in findings.victims],
+    columns = {
+        "model": "Model",
+        "spec": "Loaded as",
+        "behaviour": "Defences and preprocessing",
+        "digest": "Digest of weights",
     }
-    for use, models in uses.items():
-        lines = [(name, info.spec or info.name, info.behaviour, info.digest[:16]) for name, info in models]
-        if lines:
-            table.groups.append((use, [[Entry(text, style="words") for text in line] for line in lines]))
-        keys = ("use", "model", "spec", "behaviour", "digest")
-        table.records += [dict(zip(keys, (use, *line), strict=True)) for line in lines]
+    header = [Entry(title, style="words") for title in columns.values()]
+    table = Table("models", "Victims are scored in full precision, on the saved 8-bit images.", header)
+    surrogates = [
+        _model_record(surrogate.name, member)
+        for surrogate, rows in findings.groups()
+        for member in rows[0].results.surrogates
+    ]
+    victims = [_model_record(victim.name, findings.rows[0].score(victim)) for victim in findings.victims]
+    for use, records in {"Surrogates": surrogates, "Victims": victims}.items():
+        if records:
+            lines = [[Entry(record[key], style="words") for key in columns] for record in records]
+            table.sections.append(Section(Entry(use), lines))
+            table.records += [{"use": use, **record} for record in records]
     return table
+
+
+def _model_record(name: str, info: SurrogateInfo | VictimInfo) -> dict[str, str]:
+    return {
+        "model": name,
+        "spec": info.spec or info.name,
+        "behaviour": info.behaviour,
+        "digest": info.digest[:_DIGITS_OF_DIGEST],
+    }

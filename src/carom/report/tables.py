@@ -1,196 +1,335 @@
-"""The report's tables. Each has attacks down, victims across, and cost and distortion at the right."""
+"""The report's tables of results. Each has attacks down, victims across, and cost and distortion at the right."""
 
-from collections.abc import Callable, Iterable
-from itertools import zip_longest
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import NamedTuple
 
-import numpy as np
-
-from carom.report.exports import Entry, Record, Table
-from carom.report.findings import Findings, Rate, Row, Victims
-from carom.statistics import bootstrap_p, paired_difference
+from carom.report.exports import Entry, Record, Section, Table
+from carom.report.findings import Findings, Group
+from carom.report.rows import Rate, Row, Victims, rivals, shared_transfer_victims
+from carom.statistics import FEWEST_SEEDS
+from carom.store.frames import TRANSFER_MEAN, WHITE_BOX_KEY
 from carom.studies import shipped
 from carom.studies.schema import StudyModel
 
-# What to show and to export for one row and some victims: a single one, or all that are black-box.
-# A second entry is the paper's figure, and goes on a line of its own.
-Measure = Callable[[Row, Victims], tuple[list[Entry], Record] | None]
-
-MEAN = "Transfer mean"
-_BLANK = Entry("–")
-_COSTS = {"Gradients": "per image", "L∞": "of 255", "RMS": "of 255", "PSNR": "dB", "SSIM": ""}
+_MISSING = Entry("–")
+_EMPTY = Entry("")
+_COST_HEADER = [
+    Entry("Gradients", "per image", short="Grad.", style="cost"),
+    Entry("L∞", "of 255", style="cost distortion"),
+    Entry("RMS", "of 255", style="cost distortion"),
+    Entry("PSNR", "dB", style="cost distortion"),
+    Entry("SSIM", style="cost distortion"),
+]
 
 
 def build_tables(findings: Findings) -> dict[str, Table]:
     """The tables that have something to show."""
-    tables = [_success(findings, False), _success(findings, True), _differences(findings), _paper(findings)]
+    layouts = [_Success(findings), _SuccessOfCorrect(findings), _Differences(findings), _BesideThePaper(findings)]
+    tables = [layout.table() for layout in layouts]
     return {table.name: table for table in tables if table.records}
 
 
 def number(value: float | None, form: str) -> str:
-    return "–" if value is None else format(value, form).replace("-", "−")
+    """Blank where the value is unknown."""
+    return "" if value is None else format(value, form).replace("-", "−")
 
 
-def _percent(value: float, form: str = ".1f") -> str:
+def percent(value: float, form: str = ".1f") -> str:
     return number(100 * value, form)
 
 
-def _costs(row: Row) -> tuple[list[Entry], Record]:
-    seen = row.distortion
-    values: dict[str, tuple[float | None, str]] = {
-        "gradients": (row.gradients, ",.0f"),
-        "linf_of_255": (seen.linf * 255, ".0f"),
-        "rms_of_255": (seen.rms * 255, ".1f"),
-        "psnr": (seen.psnr, ".1f"),
-        "ssim": (seen.ssim, ".3f"),
-    }
-    entries = [Entry(number(*pair), style="cost") for pair in values.values()]
-    return entries, {**{name: value for name, (value, _) in values.items()}, "seconds_per_image": row.seconds}
+class _Column(NamedTuple):
+    """One victim, or those of the transfer mean."""
+
+    name: str
+    victims: Victims
+
+    @property
+    def role(self) -> str:
+        """What a paper calls it."""
+        return self.name if self.name == TRANSFER_MEAN else self.victims[0].role
 
 
-def _tabulate(
-    findings: Findings,
-    name: str,
-    caption: str,
-    measure: Measure,
-    about: Callable[[Row], str] = lambda row: "",
-    name_roles: bool = False,
-) -> Table:
-    def about_model(model: StudyModel) -> str:
-        return f"in place of {model.role}" if name_roles and model.stand_in else ""
+class _Measured(NamedTuple):
+    """What a table says of one row and one column."""
 
-    header = [Entry("Attack"), *(Entry(victim.name, about_model(victim)) for victim in findings.victims), Entry(MEAN)]
-    table = Table(name, caption, header + [Entry(*pair, style="cost") for pair in _COSTS.items()])
-    for surrogate, rows in findings.groups():
-        lines = []
-        for row in rows:
-            columns = [(victim.name, [victim]) for victim in findings.victims] + [(MEAN, list(row.black_box))]
-            measured = [measure(row, victims) if victims else None for _, victims in columns]
-            if not any(measured):
+    entry: Entry
+    record: Record
+    printed: Entry | None = None  # the paper's figure, which goes on a line of its own
+
+
+@dataclass
+class _Layout(ABC):
+    """What the tables share. Each says how to measure one row at one column."""
+
+    findings: Findings
+
+    name = ""
+    caption = ""
+    marks_best = False
+
+    @abstractmethod
+    def measure(self, row: Row, column: _Column) -> _Measured | None: ...
+
+    def names_roles(self) -> bool:
+        """Whether to say which of a paper's models each stand-in replaces."""
+        return False
+
+    def mean_victims(self, row: Row) -> Victims:
+        return row.transfer_victims
+
+    def row_notes(self, row: Row) -> list[str]:
+        facts = {"targeted": row.targeted, "over budget": row.over_budget}
+        return [fact for fact, holds in facts.items() if holds]
+
+    def opening_lines(self, group: Group) -> list[list[Entry]]:
+        return []
+
+    def table(self) -> Table:
+        victims = [self._model_entry(victim) for victim in self.findings.victims]
+        header = [Entry("Attack"), *victims, Entry(TRANSFER_MEAN, short="Mean"), *_COST_HEADER]
+        table = Table(self.name, self.caption, header)
+        for group in self.findings.groups():
+            self._add_section(table, group)
+        return table
+
+    def _model_entry(self, model: StudyModel, before: str = "") -> Entry:
+        note = f"in place of {model.role}" if model.stand_in and self.names_roles() else ""
+        return Entry(before + model.name, note, short=before + self.findings.short_names[model.name])
+
+    def _columns(self, row: Row) -> list[_Column]:
+        victims = [_Column(victim.name, [victim]) for victim in self.findings.victims]
+        return [*victims, _Column(TRANSFER_MEAN, self.mean_victims(row))]
+
+    def _add_section(self, table: Table, group: Group) -> None:
+        measured = {
+            row: [self.measure(row, column) if column.victims else None for column in self._columns(row)]
+            for row in group.rows
+        }
+        shown = [row for row in group.rows if any(measured[row])]
+        if not shown:
+            return
+        if self.marks_best:
+            for rows in rivals(shown):
+                _mark_best([measured[row] for row in rows])
+
+        lines = self.opening_lines(group)
+        for row in shown:
+            lines += self._lines(row, measured[row])
+            table.records += self._records(row, measured[row])
+        table.sections.append(Section(self._model_entry(group.surrogate, before="From "), lines))
+
+    def _lines(self, row: Row, measured: list[_Measured | None]) -> list[list[Entry]]:
+        name = Entry(row.name, "\n".join(self.row_notes(row)))
+        entries = [one.entry if one else _MISSING for one in measured]
+        lines = [[name, *entries, *_cost_entries(row)]]
+
+        printed = [one.printed if one else None for one in measured]
+        if any(printed):
+            lines.append(self._aside("in the paper", [entry or _MISSING for entry in printed]))
+        return lines
+
+    def _aside(self, name: str, entries: list[Entry]) -> list[Entry]:
+        """A line that is not an attack's, filled up to the table's width."""
+        width = len(self.findings.victims) + 1 + len(_COST_HEADER)
+        entries = entries + [_EMPTY] * (width - len(entries))
+        return [replace(entry, style="aside") for entry in [Entry(name), *entries]]
+
+    def _records(self, row: Row, measured: list[_Measured | None]) -> list[Record]:
+        records = []
+        for column, one in zip(self._columns(row), measured, strict=True):
+            if one is None:
                 continue
-            costs, cost_record = _costs(row)
-            targeted = row.results.target is not None
-            note = ", ".join(filter(None, ["targeted" * targeted, about(row)]))
-            ours, *printed = zip_longest(*(pair[0] if pair else [] for pair in measured), fillvalue=_BLANK)
-            lines.append([Entry(row.cell.attack, note), *ours, *costs])
-            lines += [[Entry("in the paper", style="aside"), *line, *[Entry("")] * len(costs)] for line in printed]
-            for (column, victims), pair in zip(columns, measured, strict=True):
-                if pair:
-                    place: Record = {"surrogate": surrogate.name, "attack": row.cell.attack, "victim": column}
-                    place |= {"white_box": row.score(victims[0]).white_box, "targeted": targeted}
-                    table.records.append(
-                        place | {"images": row.results.n, "seeds": len(row.runs)} | pair[1] | cost_record
-                    )
-        if lines:
-            note = about_model(surrogate)
-            table.groups.append((f"From {surrogate.name}{f' ({note})' if note else ''}", lines))
-    return table
+            place: Record = {
+                "surrogate": row.cell.surrogate,
+                "attack": row.name,
+                "victim": column.name,
+                "white_box": _is_white_box(row, column),
+                "targeted": row.targeted,
+                "images": row.results.n,
+                "seeds": len(row.runs),
+            }
+            records.append(place | one.record | _cost_record(row))
+        return records
 
 
-def _mark(row: Row, victims: Victims) -> str:
-    return "*" if row.score(victims[0]).white_box else ""
+def _mark_best(lines: list[list[_Measured | None]]) -> None:
+    """Mark the highest rate, as printed, in each column. A column in which all are equal has no best."""
+    for column in range(len(lines[0])):
+        rates = [float(one.entry.text) for line in lines if (one := line[column])]
+        if len(set(rates)) < 2:
+            continue
+        highest = max(rates)
+        for line in lines:
+            one = line[column]
+            if one and float(one.entry.text) == highest:
+                line[column] = one._replace(entry=replace(one.entry, best=True))
 
 
-def _deviation(rate: Rate) -> str:
-    return "" if rate.deviation is None else f"± {_percent(rate.deviation)}"
+def _cost_entries(row: Row) -> list[Entry]:
+    texts = [
+        number(row.gradients, ",.0f"),
+        number(row.distortion.linf * 255, ".0f"),
+        number(row.distortion.rms * 255, ".1f"),
+        number(row.distortion.psnr, ".1f"),
+        number(row.distortion.ssim, ".3f"),
+    ]
+    return [Entry(text, style="cost") for text in texts]
 
 
-def _success(findings: Findings, of_correct: bool) -> Table:
-    def measure(row: Row, victims: Victims) -> tuple[list[Entry], Record] | None:
-        if not (rate := row.rate(victims, of_correct)):
+def _cost_record(row: Row) -> Record:
+    return {
+        "gradients": row.gradients,
+        "linf_of_255": row.distortion.linf * 255,
+        "rms_of_255": row.distortion.rms * 255,
+        "psnr": row.distortion.psnr,
+        "ssim": row.distortion.ssim,
+        "seconds_per_image": row.seconds,
+    }
+
+
+def _is_white_box(row: Row, column: _Column) -> bool:
+    return row.score(column.victims[0]).white_box
+
+
+def _rate_entry(rate: Rate, white_box: bool) -> Entry:
+    deviation = "" if rate.deviation is None else f"± {percent(rate.deviation)}"
+    return Entry(percent(rate.mean), deviation=deviation, starred=white_box)
+
+
+class _Success(_Layout):
+    name = "success"
+    caption = f"Success in % of all images. {WHITE_BOX_KEY}"
+    marks_best = True
+    of_correct = False
+
+    def measure(self, row: Row, column: _Column) -> _Measured | None:
+        rate = row.rate(column.victims, self.of_correct)
+        if rate is None:
             return None
-        mark = _mark(row, victims)
-        entry = Entry(
-            _percent(rate.mean) + mark,
-            _deviation(rate),
-            f"{_percent(rate.low, '.0f')}–{_percent(rate.high, '.0f')}",
-            None if mark else rate.mean,
-            "white-box" if mark else "",
+        white_box = _is_white_box(row, column)
+        entry = replace(
+            _rate_entry(rate, white_box),
+            interval=f"{percent(rate.low, '.0f')}–{percent(rate.high, '.0f')}",
+            shade=None if white_box else rate.mean,
+            style="white-box" if white_box else "",
         )
-        accuracy = fmean(row.score(victim).clean_accuracy for victim in victims)
-        figures = {"deviation": rate.deviation, "low": rate.low, "high": rate.high, "clean_accuracy": accuracy}
-        return [entry], {"success": rate.mean, **figures}
-
-    images = "the images that each victim classified correctly when clean" if of_correct else "all images"
-    caption = (
-        f"Success in % of {images}; ± is the standard deviation over seeds, where there are several. "
-        "* marks a white-box victim, which has a surrogate's weights and is left out of the transfer mean."
-    )
-    table = _tabulate(findings, "success-of-correct" if of_correct else "success", caption, measure)
-    if table.records and not of_correct:
-        for (_, lines), (_, rows) in zip(table.groups, findings.groups(), strict=True):
-            clean = [Entry(_accuracy(rows, victim), style="aside") for victim in findings.victims]
-            lines.insert(0, [Entry("Clean accuracy", style="aside"), *clean, *[Entry("")] * (1 + len(_COSTS))])
-    return table
-
-
-def _accuracy(rows: Iterable[Row], victim: StudyModel) -> str:
-    """One figure, unless the rows differ in image size or in the images that they skip."""
-    seen = [row.score(victim).clean_accuracy for row in rows]
-    return "–".join(dict.fromkeys([_percent(min(seen)), _percent(max(seen))]))
-
-
-def _differences(findings: Findings) -> Table:
-    printed = shipped.printed(findings.title).p
-
-    def measure(row: Row, victims: Victims) -> tuple[list[Entry], Record] | None:
-        if not (baseline := findings.baseline(row)):
-            return None
-        (ids, ours), (baseline_ids, theirs) = row.by_image, baseline.by_image
-        _, left, right = np.intersect1d(ids, baseline_ids, return_indices=True)
-        columns = [findings.victims.index(victim) for victim in victims]
-        mean, low, high = paired_difference(ours[left][:, columns].mean(1), theirs[right][:, columns].mean(1))
-        before, after = baseline.by_seed(victims), row.by_seed(victims)
-        # Seeds of two attacks that draw nothing are copies, and would make any difference look significant.
-        p = bootstrap_p(before, after) if len(set(before)) + len(set(after)) > 2 else None
-        paper_p = printed.get(row.cell.attack, {}).get(victims[0].role) if len(victims) == 1 else None
-        notes = [f"{_percent(low, '+.1f')} to {_percent(high, '+.1f')}"]
-        notes += [] if p is None else [f"p = {p:.4f}"]
-        notes += [] if paper_p is None else [f"paper {paper_p:g}"]
-        style = "gain" if low > 0 else "loss" if high < 0 else ""
-        entry = Entry(_percent(mean, "+.1f") + _mark(row, victims), "\n".join(notes), style=style)
-        figures = {"difference": mean, "low": low, "high": high, "p": p, "paper_p": paper_p}
-        return [entry], {"baseline": baseline.cell.attack, "baseline_gradients": baseline.gradients, **figures}
-
-    def about(row: Row) -> str:
-        baseline = findings.baseline(row)
-        assert baseline
-        cost = f"{number(baseline.gradients, ',.0f')} gradients, RMS {baseline.distortion.rms * 255:.1f}"
-        return f"against {baseline.cell.attack}\n{cost}"
-
-    caption = (
-        "Success minus the baseline's, in points, with a 95% interval paired over images. Where rates vary with the "
-        "seed, p is from a one-sided bootstrap over seeds with 10,000 resamples, and speaks only of these images. "
-        "Neither is corrected for many comparisons."
-    )
-    return _tabulate(findings, "differences", caption, measure, about, name_roles=bool(printed))
-
-
-def _paper(findings: Findings) -> Table:
-    deviations = shipped.printed(findings.title).deviation
-
-    def measure(row: Row, victims: Victims) -> tuple[list[Entry], Record] | None:
-        if not all(victim.name in row.cell.paper for victim in victims) or not (rate := row.rate(victims)):
-            return None
-        printed = fmean(row.cell.paper[victim.name] for victim in victims) / 100
-        spread = deviations.get(row.cell.attack, {}).get(victims[0].role) if len(victims) == 1 else None
-        ours = Entry(_percent(rate.mean) + _mark(row, victims), _deviation(rate))
-        theirs = Entry(_percent(printed), style="aside")
-        if spread is not None:
-            theirs = Entry(_percent(printed, ".2f"), f"± {spread:.2f}", style="aside")
-        surrogate = next(model for model in findings.surrogates if model.name == row.cell.surrogate)
-        return [ours, theirs], {
+        record: Record = {
             "success": rate.mean,
             "deviation": rate.deviation,
-            "paper_surrogate": surrogate.role,
-            "paper_victim": ", ".join(victim.role for victim in victims),
-            "paper_success": printed,
-            "paper_deviation": None if spread is None else spread / 100,
-            "stand_in": any(model.stand_in for model in (surrogate, *victims)),
+            "low": rate.low,
+            "high": rate.high,
+            "clean_accuracy": fmean(row.score(victim).clean_accuracy for victim in column.victims),
         }
+        return _Measured(entry, record)
 
+    def opening_lines(self, group: Group) -> list[list[Entry]]:
+        accuracies = [Entry(_clean_accuracy(group.rows, victim)) for victim in self.findings.victims]
+        return [self._aside("Clean accuracy", accuracies)]
+
+
+class _SuccessOfCorrect(_Success):
+    name = "success-of-correct"
+    caption = f"Success in % of the images that each victim classified correctly when clean. {WHITE_BOX_KEY}"
+    of_correct = True
+
+    def opening_lines(self, group: Group) -> list[list[Entry]]:
+        return []
+
+
+def _clean_accuracy(rows: list[Row], victim: StudyModel) -> str:
+    """One figure, or a range where the rows differ in image size or in the images that they skip."""
+    accuracies = [row.score(victim).clean_accuracy for row in rows]
+    lowest = percent(min(accuracies))
+    highest = percent(max(accuracies))
+    return lowest if lowest == highest else f"{lowest}–{highest}"
+
+
+class _Differences(_Layout):
+    name = "differences"
+    caption = (
+        "Success minus the baseline's, in points, with a 95% interval paired over images. Where rates vary over at "
+        f"least {FEWEST_SEEDS} seeds, p is from a one-sided bootstrap over seeds, and speaks only of these images. "
+        "Neither is corrected for many comparisons."
+    )
+
+    def names_roles(self) -> bool:
+        return bool(shipped.printed(self.findings.title).p)
+
+    def mean_victims(self, row: Row) -> Victims:
+        return shared_transfer_victims([row, self.findings.baseline(row) or row])
+
+    def row_notes(self, row: Row) -> list[str]:
+        baseline = self.findings.baseline(row)
+        assert baseline
+        cost = "" if baseline.gradients is None else f"{baseline.gradients:,.0f} gradients, "
+        return [*super().row_notes(row), f"against {baseline.name}", f"{cost}RMS {baseline.distortion.rms * 255:.1f}"]
+
+    def measure(self, row: Row, column: _Column) -> _Measured | None:
+        baseline = self.findings.baseline(row)
+        if baseline is None:
+            return None
+        difference = row.minus(baseline, column.victims)
+        if difference is None:
+            return None
+        p = row.p_against(baseline, column.victims)
+        paper_p = shipped.printed(self.findings.title).p.get(row.name, {}).get(column.role)
+
+        notes = [f"{percent(difference.low, '+.1f')} to {percent(difference.high, '+.1f')}"]
+        if p is not None:
+            notes.append(f"p = {p:.4f}")
+        if paper_p is not None:
+            notes.append(f"paper {paper_p:g}")
+        entry = Entry(
+            percent(difference.mean, "+.1f"),
+            "\n".join(notes),
+            starred=_is_white_box(row, column),
+            style=difference.verdict,
+        )
+        record: Record = {
+            "baseline": baseline.name,
+            "baseline_gradients": baseline.gradients,
+            "difference": difference.mean,
+            "low": difference.low,
+            "high": difference.high,
+            "p": p,
+            "paper_p": paper_p,
+        }
+        return _Measured(entry, record)
+
+
+class _BesideThePaper(_Layout):
+    name = "paper"
     caption = (
         "Success in % as measured here, then as the paper prints it for its own models and images. "
         "Both transfer means are over the black-box victims shown, so the paper's is not its printed average."
     )
-    return _tabulate(findings, "paper", caption, measure, name_roles=True)
+
+    def names_roles(self) -> bool:
+        return True
+
+    def measure(self, row: Row, column: _Column) -> _Measured | None:
+        rate = row.rate(column.victims)
+        if rate is None or any(victim.name not in row.cell.paper for victim in column.victims):
+            return None
+        # Papers print percentages.
+        paper_rate = fmean(row.cell.paper[victim.name] for victim in column.victims) / 100
+        paper_deviation = shipped.printed(self.findings.title).deviation.get(row.name, {}).get(column.role)
+        if paper_deviation is None:
+            printed = Entry(percent(paper_rate))
+        else:
+            printed = Entry(percent(paper_rate, ".2f"), deviation=f"± {paper_deviation:.2f}")
+
+        surrogate = next(model for model in self.findings.surrogates if model.name == row.cell.surrogate)
+        record: Record = {
+            "success": rate.mean,
+            "deviation": rate.deviation,
+            "paper_surrogate": surrogate.role,
+            "paper_victim": ", ".join(victim.role for victim in column.victims),
+            "paper_success": paper_rate,
+            "paper_deviation": None if paper_deviation is None else paper_deviation / 100,
+            "stand_in": any(model.stand_in for model in (surrogate, *column.victims)),
+        }
+        return _Measured(_rate_entry(rate, _is_white_box(row, column)), record, printed)

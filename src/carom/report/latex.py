@@ -1,0 +1,261 @@
+"""A table as LaTeX that fits a two-column paper, and needs only booktabs.
+
+Nothing is scaled, so the type stays legible. The width is estimated from the text, and the table takes one column of
+the page if it fits there, and otherwise both. Columns that do not fit across both go into a second block.
+"""
+
+import re
+import textwrap
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from carom.report.exports import Entry, Section, Table, one_line
+
+# In points: the narrowest of the ACL, CVPR, ICML and IEEE styles, and of LaTeX's own two columns.
+_COLUMN_WIDTH = 219
+_PAGE_WIDTH = 455
+_PAGE_HEIGHT = 460  # what is left beside a caption
+_GAP = 7  # between columns
+_NORMAL, _SMALL = 8, 6  # type sizes
+_LINE_SPACING = 1.2
+_HEADER_LETTERS, _NAME_LETTERS = 9, 30  # on one line
+
+_SPECIAL = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    # At the start of a row, [ and * would be read as arguments of the \\ before them.
+    **{character: f"{{{character}}}" for character in "[]*"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "−": "$-$",
+    "–": r"\textendash{}",
+    "’": "'",
+    "∞": r"$_\infty$",
+    "×": r"$\times$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+}
+_GREEK = {
+    letter: "$\\{}$".format(unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda"))
+    for letter in "αβγδεζηθικλμνξπρστυφχψω"
+}
+_ESCAPES = str.maketrans(_SPECIAL | _GREEK)
+
+
+def escape(text: str) -> str:
+    return one_line(text).translate(_ESCAPES).replace("--", "-{}-")
+
+
+def _width(text: str, size: float) -> float:
+    """In points, erring on the wide side for Computer Modern, which is wider than Times."""
+    ems = {" .,:;'()[]!|ilj": 0.33, "-ftrsI": 0.43, "mwMW%&@∞": 1.0, "+−±=×<>#": 0.83}
+    total = 0.0
+    for character in text:
+        usual = 0.8 if character.isupper() else 0.55
+        total += next((em for characters, em in ems.items() if character in characters), usual)
+    return total * size
+
+
+class _Box(NamedTuple):
+    """Some LaTeX, and the points that it takes."""
+
+    code: str
+    width: float
+    height: float
+
+
+def _text(text: str, size: int = _NORMAL) -> _Box:
+    code = escape(text) if size == _NORMAL else rf"{{\tiny {escape(text)}}}"
+    return _Box(code, _width(text, size), _NORMAL * _LINE_SPACING)
+
+
+def _stack(boxes: Sequence[_Box], side: str, anchor: str) -> _Box:
+    """Boxes above one another. `anchor` says which of them lines up with the row: the top or the bottom one."""
+    if len(boxes) == 1:
+        return boxes[0]
+    lines = r"\\".join(box.code for box in boxes)
+    code = rf"\begin{{tabular}}[{anchor}]{{@{{}}{side}@{{}}}}{lines}\end{{tabular}}"
+    return _Box(code, max(box.width for box in boxes), sum(box.height for box in boxes))
+
+
+def _wrap(text: str, letters: int) -> list[str]:
+    """Lines of about `letters`, broken after punctuation. Only a very long word is cut."""
+    lines = [""]
+    for word in re.split(r"(?<=[ +,/:(])|(?<=[-_])(?=\w{3})", one_line(text)):
+        for piece in textwrap.wrap(word, 2 * letters, drop_whitespace=False):
+            if lines[-1] and len((lines[-1] + piece).strip()) > letters:
+                lines.append("")
+            lines[-1] += piece
+    return [line.strip() for line in lines]
+
+
+def _words(entry: Entry, letters: int, side: str, anchor: str) -> _Box:
+    lines = [_text(line) for line in _wrap(entry.short or entry.text, letters)]
+    for note in entry.note.splitlines():
+        lines += [_text(line, _SMALL) for line in _wrap(note, letters + 5)]
+    return _stack(lines, side, anchor)
+
+
+def _figure(entry: Entry, intervals: bool) -> _Box:
+    code, width, height = _text(entry.text)
+    if entry.best:
+        code = rf"\textbf{{{code}}}"
+        width *= 1.15
+    if entry.starred:
+        # It hangs into the gap, so that the digits of a column stay in line.
+        code += "$^*$" if entry.deviation else r"\rlap{$^*$}"
+    if entry.deviation:
+        deviation = _text(entry.deviation.replace(" ", ""), _SMALL)
+        code += deviation.code
+        width += deviation.width + (_width("*", _NORMAL) if entry.starred else 0)
+
+    small_print = entry.note.splitlines()
+    if intervals and entry.interval:
+        small_print.append(entry.interval)
+    return _stack([_Box(code, width, height), *(_text(line, _SMALL) for line in small_print)], "r", "t")
+
+
+class _Line(NamedTuple):
+    heading: str  # of its section, as LaTeX
+    boxes: list[_Box]
+
+    @property
+    def height(self) -> float:
+        return max(box.height for box in self.boxes)
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """A table's boxes, or some of them."""
+
+    sides: list[str]  # "l" or "r" for each column
+    header: list[_Box]
+    lines: list[_Line]
+
+    def widths(self) -> list[float]:
+        columns = zip(self.header, *(line.boxes for line in self.lines), strict=True)
+        return [max(box.width for box in column) + _GAP for column in columns]
+
+    def only(self, columns: Sequence[int]) -> "_Grid":
+        lines = [line._replace(boxes=[line.boxes[column] for column in columns]) for line in self.lines]
+        return _Grid([self.sides[column] for column in columns], [self.header[column] for column in columns], lines)
+
+    def blocks(self) -> list["_Grid"]:
+        """The fewest grids that each fit across the page, with the first column repeated in each."""
+        others = range(1, len(self.header))
+        for count in range(1, len(others)):
+            size = -(-len(others) // count)
+            blocks = [self.only([0, *others[start : start + size]]) for start in range(0, len(others), size)]
+            if all(sum(block.widths()) <= _PAGE_WIDTH for block in blocks):
+                return blocks
+        return [self.only([0, column]) for column in others]
+
+    def pages(self) -> list["_Grid"]:
+        """Grids that each fit down a page. A section is split only if it is too long by itself."""
+        sections: dict[str, list[_Line]] = {}
+        for line in self.lines:
+            sections.setdefault(line.heading, []).append(line)
+        pages: list[list[_Line]] = [[]]
+        for section in sections.values():
+            pieces = [section] if self._fits(section) else [[line] for line in section]
+            for piece in pieces:
+                if pages[-1] and not self._fits(pages[-1] + piece):
+                    pages.append([])
+                pages[-1] += piece
+        return [replace(self, lines=lines) for lines in pages]
+
+    def _fits(self, lines: list[_Line]) -> bool:
+        headings = len({line.heading for line in lines}) * 2 * _NORMAL
+        header = max(box.height for box in self.header)
+        return header + headings + sum(line.height for line in lines) <= _PAGE_HEIGHT
+
+    def tabular(self) -> str:
+        def row(boxes: list[_Box]) -> str:
+            return " & ".join(box.code for box in boxes) + r" \\"
+
+        code = [rf"\begin{{tabular}}{{{''.join(self.sides)}}}", r"\toprule", row(self.header)]
+        heading = None
+        for line in self.lines:
+            if line.heading != heading:
+                heading = line.heading
+                code += [r"\midrule", rf"\multicolumn{{{len(self.header)}}}{{l}}{{{heading}}} \\"]
+            code.append(row(line.boxes))
+        code += [r"\bottomrule", r"\end{tabular}"]
+        size = rf"\footnotesize\setlength{{\tabcolsep}}{{{_GAP / 2:g}pt}}"
+        return "\n".join([f"{{{size}%", *code]) + "}"
+
+
+def _heading(section: Section) -> str:
+    entry = section.heading
+    text = entry.short or entry.text
+    lines = _wrap(f"{text} ({entry.note})" if entry.note else text, _NAME_LETTERS + 10)
+    boxes = [_Box(rf"\textit{{{escape(line)}}}", 0, 0) for line in lines]
+    return _stack(boxes, "l", "t").code
+
+
+def _grid(table: Table, intervals: bool, distortion: bool) -> _Grid:
+    sides = ["l"] + ["l" if entry.style == "words" else "r" for entry in table.header[1:]]
+    header = [
+        _words(replace(entry, note="") if entry.style == "cost" else entry, _HEADER_LETTERS, side, "b")
+        for entry, side in zip(table.header, sides, strict=True)
+    ]
+    lines = []
+    for section in table.sections:
+        heading = _heading(section)
+        for entries in section.lines:
+            boxes = [
+                _words(entry, _NAME_LETTERS, "l", "t") if side == "l" else _figure(entry, intervals)
+                for entry, side in zip(entries, sides, strict=True)
+            ]
+            lines.append(_Line(heading, boxes))
+    shown = [column for column, entry in enumerate(table.header) if distortion or "distortion" not in entry.style]
+    return _Grid(sides, header, lines).only(shown)
+
+
+def _caption(table: Table, intervals: bool) -> str:
+    entries = [entry for section in table.sections for line in section.lines for entry in line]
+    sentences = [table.caption]
+    if any(entry.best for entry in entries):
+        sentences.append("The best for each surrogate and budget is in bold.")
+    if any(entry.deviation for entry in entries):
+        sentences.append("± is the standard deviation over seeds.")
+    if intervals and any(entry.interval for entry in entries):
+        sentences.append("Ranges are 95% intervals over images.")
+    return " ".join(sentences)
+
+
+def _comments(table: Table) -> list[str]:
+    """What the author needs and the reader does not: the package, and what each short name stands for."""
+    shortened = [entry for entry in table.header if entry.short not in ("", entry.text)]
+    return [r"% Needs \usepackage{booktabs}.", *(one_line(f"% {entry.short}: {entry.text}") for entry in shortened)]
+
+
+def to_tabular(table: Table) -> str:
+    """The table alone, to go inside a float of the author's."""
+    grid = _grid(table, intervals=False, distortion=False)
+    comments = [*_comments(table), f"% {one_line(_caption(table, intervals=False))}"]
+    if sum(grid.widths()) > _COLUMN_WIDTH:
+        comments.append("% It is wider than one of two columns, so put it in a table*.")
+    blocks = "\n\\par\\medskip\n".join(block.tabular() for block in grid.blocks())
+    return "\n".join([*comments, blocks, ""])
+
+
+def to_float(table: Table, intervals: bool = False, distortion: bool = False) -> str:
+    """The table as a float with its caption and label. What does not fit on one page continues in further floats."""
+    grid = _grid(table, intervals, distortion)
+    kind = "table" if sum(grid.widths()) <= _COLUMN_WIDTH else "table*"
+    pages = [page for block in grid.blocks() for page in block.pages()]
+    code = _comments(table)
+    for page in pages:
+        if page is pages[0]:
+            caption = rf"\caption{{{escape(_caption(table, intervals))}}}\label{{tab:{table.name}}}"
+        else:
+            caption = rf"\caption{{Table~\ref{{tab:{table.name}}}, continued.}}"
+        code += [rf"\begin{{{kind}}}[tp]", r"\centering", caption, r"\smallskip", page.tabular(), rf"\end{{{kind}}}"]
+    return "\n".join([*code, ""])

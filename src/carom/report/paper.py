@@ -1,0 +1,55 @@
+"""A table or a figure for a paper, in one call."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from carom.errors import CaromError, suggest
+from carom.report.figures import build_charts
+from carom.report.findings import Reportable, read_findings
+from carom.report.latex import to_float
+from carom.report.plotting import Plot
+from carom.report.setup import setup_tables
+from carom.report.tables import build_tables
+
+T = TypeVar("T")
+
+
+def to_latex(
+    folder: Reportable,
+    table: str = "success",
+    *,
+    intervals: bool = False,
+    distortion: bool = False,
+    names: Mapping[str, str] | None = None,
+) -> str:
+    """A table of a run or a study, as a float for a two-column paper. It needs only the package booktabs.
+
+    `table` is a name from `exports/`. `intervals` adds each rate's 95% interval, and `distortion` the columns L∞, RMS,
+    PSNR and SSIM. `names` gives models short names of your own.
+    """
+    findings = read_findings(folder)
+    findings.rename(names or {})
+    tables = build_tables(findings) | setup_tables(findings)
+    return to_float(_pick(tables, table, "table"), intervals, distortion)
+
+
+def plot(folder: Reportable, figure: str | None = None, *, names: Mapping[str, str] | None = None) -> Plot:
+    """A matplotlib figure of a run or a study, sized for a two-column paper.
+
+    `figure` is a name from `exports/`. By default it is the first of `sweep-1`, `gradients` and `heat-map` that the
+    results have. `names` gives models short names of your own.
+    """
+    findings = read_findings(folder)
+    findings.rename(names or {})
+    charts = build_charts(findings, build_tables(findings))
+    if figure is None:
+        figure = next((name for name in ("sweep-1", "gradients") if name in charts), "heat-map")
+    return _pick(charts, figure, "figure").draw()
+
+
+def _pick(choices: Mapping[str, T], name: str, kind: str) -> T:
+    if name in choices:
+        return choices[name]
+    if name in ("success", "heat-map"):
+        raise CaromError("No victim has scored these images yet. Add one with carom evaluate, or finish the study.")
+    raise CaromError(f"These results have no {kind} {name!r}.{suggest(name, choices)} They have: {', '.join(choices)}.")
