@@ -9,9 +9,9 @@ from torch import nn
 from carom.defences.registry import check_chain, defend, parse_defences
 from carom.errors import CaromError
 from carom.models.inspect import set_eval
-from carom.models.model import Statistic
+from carom.models.normalisation import Statistic
 from carom.models.options import Builder
-from carom.models.sources import prepare
+from carom.models.sources import locate
 
 
 def load_model(
@@ -29,26 +29,26 @@ def load_model(
     """
     # Layers draw their first weights from the global generator, and inference-mode weights cannot be attacked.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        model = _prepare(spec, mean=mean, std=std, size=size)().cpu()
+        model = _locate(spec, mean=mean, std=std, size=size)().cpu()
     return set_eval(model)
 
 
 def check_model(spec: str | PathLike[str]) -> None:
     """Raise `CaromError` if the name, its options or its files are wrong. Downloads, but builds no classifier."""
     with torch.random.fork_rng(devices=[]):
-        _prepare(spec)
+        _locate(spec)
 
 
-def _prepare(spec: str | PathLike[str], **overrides: object) -> Builder:
+def _locate(spec: str | PathLike[str], **overrides: object) -> Builder:
     if not isinstance(spec, str | PathLike):
         raise CaromError(
             f"load_model takes a name or a path, not a {type(spec).__name__}. Wrap a module in carom.Model."
         )
     defences, name = parse_defences(fspath(spec))
     if not defences:
-        return prepare(name, **overrides)
+        return locate(name, **overrides)
     check_chain(defences, has_model=bool(name))
     if not name and any(value is not None for value in overrides.values()):
         raise CaromError(f"{defences[-1].name} brings its own classifier, so it takes no mean, std or size.")
-    build = prepare(name, **overrides) if name else None
+    build = locate(name, **overrides) if name else None
     return lambda: defend(defences, build() if build else None)

@@ -84,12 +84,14 @@ def test_defences_act_from_left_to_right(cnn):
 @pytest.mark.parametrize("spec", EVERY)
 @pytest.mark.parametrize("channels", [1, 3])
 def test_an_image_gets_the_same_answer_and_gradient_in_any_batch(spec, channels):
-    model = defend(spec, tiny.cnn(channels=channels))
+    # Convolutions round differently in another batch. A ReLU whose input is that close to 0 would switch on or off.
+    smooth = nn.Sequential(*(nn.SiLU() if type(layer) is nn.ReLU else layer for layer in tiny.cnn(channels=channels)))
+    model = defend(spec, smooth)
     images, labels = tiny.images(5, 19, 26, channels), torch.arange(5)
     before, state = images.clone(), torch.get_rng_state()
     torch.testing.assert_close(model(images[[3]]), model(images)[[3]], atol=1e-4, rtol=1e-4)
     alone, together = gradient(model, images[[3]], labels[[3]]), gradient(model, images, labels)
-    torch.testing.assert_close(alone, together[[3]], atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(alone, together[[3]], atol=1e-5, rtol=1e-4)
     assert torch.equal(images, before)
     assert torch.equal(torch.get_rng_state(), state)
 

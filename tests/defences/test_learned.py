@@ -125,7 +125,7 @@ def test_nrp_noise_gradient_and_wrong_file(tmp_path, monkeypatch):
     file, images = Checkpoint(), tiny.images(1, 32, 32).requires_grad_()
     expected = torch.autograd.grad(nrp_reference(file, images, 1).sum(), images)[0]
     spec = f"nrp(weights={file.save(tmp_path / 'NRP.pth')}"
-    with pytest.raises(carom.CaromError, match=r"is not NRP.pth .Missing.*RRDB_trunk.1.RDB1"):
+    with pytest.raises(carom.CaromError, match=r"lacks .* RRDB_trunk.1.RDB1.* Give NRP.pth"):
         defend(f"{spec})", tiny.cnn())
 
     monkeypatch.setattr(nrp, "_BLOCKS", 1)

@@ -15,7 +15,7 @@ from carom import CaromError, load_model
 from carom.data.dataset import open_data
 from carom.loading import check_model
 from carom.models import papers
-from carom.models.inspect import class_names, class_synsets, input_channels, input_size, weights_digest
+from carom.models.inspect import class_names, class_synsets, input_channels, input_size, origins, weights_digest
 
 NIPS = Path(__file__).parents[3] / "shared/data/nips2017-200"
 SMALL = "test_resnet.r160_in1k"
@@ -61,6 +61,19 @@ def test_timm_by_name_hub_id_and_folder(name):
     torch.testing.assert_close(model(IMAGES), network(normalised(IMAGES, settings["mean"], settings["std"])))
     assert (class_names(model)[1], class_synsets(model)[1]) == ("goldfish, Carassius auratus", "n01443537")
     assert input_size(load_model(name)) == (160, 160)
+
+
+def test_a_short_name_records_its_weights():
+    save_timm(f"hub/timm/{SMALL}")
+    assert origins(load_model("jpeg+test_resnet")) == [f"timm/{SMALL}"]
+    assert origins(load_model(f"hub/timm/{SMALL}")) == []
+
+
+@pytest.mark.parametrize(("trained", "tested", "used"), [(176, 224, 224), (224, 288, 224)])
+def test_weights_that_were_trained_small_run_at_their_test_size(trained, tested, used):
+    sizes = {"input_size": (3, trained, trained), "test_input_size": (3, tested, tested)}
+    save_timm("saved", pretrained_cfg_overlay=sizes)
+    assert input_size(load_model("saved")) == (used, used)
 
 
 def test_a_fine_tuned_timm_folder_has_its_own_classes():
@@ -186,7 +199,7 @@ def test_defences_wrap_a_model_with_options():
         ("google/vit-base-patch16-224", "Check the name and the network"),
         ("vit_small_patch16_224.dino", "no classifier"),
         ("torchvision.models:resnet18", "random weights"),
-        ("Inc-v3-ens3", r"tf_ens3_adv_inc_v3\.npy"),
+        ("Inc-v3-ens3", r"tf2torch_ens3_adv_inc_v3\.npy"),
         ("own.pt", "need their architecture"),
         ("page.pth", "web page"),
         ("tiny:cnnn", "Did you mean cnn"),

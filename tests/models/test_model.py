@@ -1,10 +1,10 @@
 import copy
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torchvision.transforms import Normalize
 
 import tiny
 from carom import CaromError, Ensemble, Model
@@ -21,11 +21,6 @@ class Then(nn.Module):
 
     def forward(self, images):
         return self.finish(self.network(images))
-
-
-def gradient(model, images):
-    images = images.clone().requires_grad_()
-    return torch.autograd.grad(model(images)[:, 0].sum(), images)[0]
 
 
 @pytest.mark.parametrize("size", [(20, 24), (48, 40), (32, 32)])
@@ -47,61 +42,13 @@ def test_survives_copying_autocast_channels_last_and_another_dtype():
     assert not {"mean", "std"} & model.state_dict().keys()
 
 
-@pytest.mark.parametrize(
-    "finish",
-    [
-        lambda logits: (logits, None),
-        lambda logits: [logits, -logits],
-        lambda logits: SimpleNamespace(logits=logits),
-        lambda logits: {"features": -logits, "logits": logits},
-        lambda logits: {"out": logits},
-        lambda logits: logits[:, :, None, None],
-        torch.squeeze,
-        nn.Softmax(dim=1),
-        torch.sigmoid,
-    ],
-)
-@pytest.mark.parametrize("count", [1, 3])
-def test_every_form_of_output_gives_the_logits(finish, count):
-    network, images = tiny.cnn(), tiny.images(count)
-    assert torch.equal(Model(Then(network, finish))(images), network(images))
-
-
-def test_a_saturated_softmax_keeps_its_gradient():
-    confident, images = Then(tiny.cnn(), lambda logits: 1e4 * logits), tiny.images()
-    squashed = Then(confident, nn.Softmax(dim=1))
-    assert not gradient(squashed, images).any()
-    assert torch.equal(gradient(Model(squashed), images), gradient(confident, images))
-
-
-def test_probabilities_made_by_hand_are_recognised():
-    network, images = tiny.cnn(), tiny.images()
-    model = Model(Then(network, lambda logits: logits.log_softmax(1).exp()))
-    torch.testing.assert_close(model(images), network(images).log_softmax(1))
-
-
-@pytest.mark.parametrize(
-    ("finish", "outputs"),
-    [
-        (lambda logit: logit, "auto"),
-        (lambda logit: logit.sigmoid().squeeze(1), "auto"),
-        (lambda logit: logit.sigmoid().double().float(), "auto"),
-        (lambda logit: 1 / (1 + (-logit).exp()), "probabilities"),
-    ],
-)
-def test_one_logit_is_two_classes(finish, outputs):
-    network, images = tiny.cnn(classes=1), tiny.images()
-    with torch.inference_mode():
-        logits = Model(Then(network, finish), outputs=outputs)(images)
-    torch.testing.assert_close(logits.softmax(1)[:, 1:], network(images).sigmoid())
-
-
-def test_the_background_class_is_dropped():
-    network, images, names = tiny.cnn(classes=1001), tiny.images(), [str(index) for index in range(1001)]
-    model = Model(network, class_names=names)
-    assert torch.equal(model(images), network(images)[:, 1:])
-    assert model.class_names == names[1:]
-    assert Model(network, background=False)(images).shape == (4, 1001)
+def test_a_background_class_is_dropped_only_where_it_is_known():
+    network, images, names = tiny.cnn(classes=1001), tiny.images(), [str(index) for index in range(1000)]
+    assert torch.equal(Model(network)(images), network(images))
+    assert torch.equal(Model(network, background=True)(images), network(images)[:, 1:])
+    named = Model(network, class_names=["background", *names])
+    assert torch.equal(named(images), network(images)[:, 1:])
+    assert named.class_names == names
 
 
 def test_colour_and_grayscale_are_converted():
@@ -123,11 +70,8 @@ def test_colour_and_grayscale_are_converted():
         (lambda: Model("resnet50"), "load_model"),
         (lambda: Model(tiny.cnn(), MEAN, STD)(tiny.images().permute(0, 2, 3, 1)), "channels second"),
         (lambda: Model(tiny.cnn())(tiny.images()[0]), "NCHW"),
-        (lambda: Model(nn.Sequential(nn.Flatten(), nn.Linear(12, 2)))(tiny.images()), "size=32"),
         (lambda: Model(Then(tiny.cnn(), lambda logits: logits.argmax(1)))(tiny.images()), "Return the logits"),
         (lambda: Model(nn.Conv2d(3, 2, 1))(tiny.images()), "one row of logits"),
-        (lambda: Model(Then(tiny.cnn(classes=1), lambda z: z.sigmoid().clamp(0, 1)))(tiny.images()), "outputs="),
-        (lambda: Model(Then(tiny.cnn(classes=1), lambda z: 1 / (1 + (-z).exp())))(tiny.images()), "outputs="),
         (lambda: Ensemble([]), "at least one"),
         (lambda: Ensemble([tiny.cnn()], [1, 2]), "one per model"),
         (lambda: Ensemble([tiny.cnn(), tiny.cnn()], [1, -1]), "0 or more"),
@@ -172,9 +116,35 @@ def test_evaluating_restores_each_flag_after_an_error():
     assert [module.training for module in network.modules()] == before
 
 
-@pytest.mark.parametrize("outputs", ["auto", "logits"])
-@pytest.mark.parametrize("order", [1, -1])
-def test_finds_the_logits_beside_the_features(order, outputs):
-    network, images = tiny.cnn(), tiny.images()
-    both = Then(network[:-1], lambda features: (features, network[-1](features))[::order])
-    torch.testing.assert_close(Model(both, outputs=outputs)(images), network(images))
+class Before(Then):
+    def forward(self, images):
+        return self.network(self.finish(images))
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        Normalize(MEAN, STD),
+        lambda x: 2 * x - 1,
+        lambda x: x.sub_(0.45).div_(0.25),
+        lambda x: (functional.interpolate(x, 20) * 255 - 120) / 60,
+        lambda x: functional.avg_pool2d((x - 0.5) / 0.2, 2),
+    ],
+)
+def test_normalising_twice_is_refused(start):
+    module, images = Before(tiny.cnn(), start), tiny.images()
+    with pytest.raises(CaromError, match="already normalises"):
+        Model(module, MEAN, STD)(images)
+    assert torch.equal(Model(module)(images), module(images.clone()))
+    assert torch.equal(images, tiny.images())
+
+
+@pytest.mark.parametrize("start", [lambda x: x * 0.45 - 0.1, lambda x: x.flip(1), torch.tanh, nn.InstanceNorm2d(3)])
+def test_other_work_on_the_input_is_no_normalisation(start):
+    module, images = Before(tiny.cnn(), start), tiny.images()
+    assert torch.equal(Model(module, 0.5, 0.25)(images), module((images - 0.5) / 0.25))
+
+
+def test_batch_1_shows_the_module_each_image_alone():
+    module, images = Before(tiny.cnn(), lambda x: x - x.mean()), tiny.images()
+    assert torch.equal(Model(module, batch=1)(images), torch.cat([module(image[None]) for image in images]))

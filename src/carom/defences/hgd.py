@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from carom.defences.base import Defence
-from carom.defences.weights import IMAGENET, filled, find_weights, under
+from carom.defences.weights import IMAGENET, filled, find_weights
 from carom.models.checkpoints import read_state_dict
 from carom.models.ensemble import Ensemble
 from carom.models.model import Model
-from carom.models.slim import IgnorePadding
+from carom.models.slim import with_tensorflow_pooling
+from carom.models.weights import under
 
 _PUBLISHED = (
     "the four denoise_*.ckpt files from dropbox.com/sh/q9ssnbhpx8l515t/AACvjiMmGRCteaApmj1zTrLTa "
@@ -63,9 +64,10 @@ class Hgd(Defence):
         import timm
 
         architecture, classes = _CLASSIFIERS[file.name]
-        state = under("net.", read_state_dict(file))
-        denoising = {key: state.pop(key) for key in list(state) if key.startswith("denoise.")}
-        denoising = under("0.", under("denoise.", denoising))
+        saved = read_state_dict(file)
+        saved = under("state_dict.", saved) or saved
+        denoising = {key: tensor for key, tensor in saved.items() if "denoise." in key}
+        state = {key.removeprefix("net."): tensor for key, tensor in saved.items() if key not in denoising}
         denoiser = filled(partial(_Denoiser, self.align_corners), denoising, file, "one of HGD's checkpoints")
 
         build = partial(timm.create_model, architecture, num_classes=classes)
@@ -74,11 +76,9 @@ class Hgd(Defence):
                 state = _rename_in_order(state, build())
         classifier = filled(build, state, file, f"HGD's {architecture}")
         if architecture == "inception_v3":
-            for block in classifier.children():
-                if isinstance(after_pool := getattr(block, "branch_pool", None), nn.Module):
-                    block.branch_pool = nn.Sequential(IgnorePadding(), after_pool)
+            with_tensorflow_pooling(classifier)
         mean, std = (0.5, 0.5) if classes == 1001 else IMAGENET
-        return Model(nn.Sequential(denoiser, classifier), mean, std, size=_SIZE, outputs="logits")
+        return Model(nn.Sequential(denoiser, classifier), mean, std, size=_SIZE, outputs="logits", background=True)
 
 
 def _rename_in_order(state: Mapping[str, Tensor], network: nn.Module) -> dict[str, Tensor]:

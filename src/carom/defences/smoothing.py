@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from carom.defences.base import MAX_DRAWS, RandomDefence, Stage
-from carom.defences.weights import IMAGENET, filled, find_weights, under
+from carom.defences.weights import IMAGENET, filled, find_weights
 from carom.draws import Draws
 from carom.errors import CaromError
 from carom.models.checkpoints import read_state_dict
@@ -58,7 +58,7 @@ class Smoothing(RandomDefence):
         from torchvision.models import resnet50
 
         file = self._file()
-        resnet = filled(resnet50, under("1.module.", read_state_dict(file)), file, "the smoothed ImageNet ResNet-50")
+        resnet = filled(resnet50, read_state_dict(file), file, "the smoothed ImageNet ResNet-50")
         return Model(resnet, *IMAGENET, size=224, outputs="logits")
 
     def purify(self, images: Tensor, draws: Draws, stage: Stage) -> Tensor:
@@ -77,7 +77,8 @@ class Smoothing(RandomDefence):
         from scipy.special import betainc
 
         first, second = counts.topk(2).values.cpu().double().numpy().T
-        p = (2 * betainc(first, second + 1, 0.5)).clip(max=1)
+        # With no votes p is 1. The beta function is not defined there, and scipy's versions differ.
+        p = (2 * betainc(first.clip(min=1), second + 1, 0.5)).clip(max=1)
         return torch.from_numpy(p > self.alpha).to(counts.device)[:, None]
 
 

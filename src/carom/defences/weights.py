@@ -1,6 +1,5 @@
 """Finding, loading and running the published networks. They are built empty, so none can run on random weights."""
 
-import textwrap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +12,7 @@ from carom.defences.base import Step, recomputed
 from carom.draws import Draws
 from carom.errors import CaromError
 from carom.models.checkpoints import checked
+from carom.models.weights import load_weights
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -32,20 +32,11 @@ def find_weights(defence: str, weights: str | None, published: str, member: str 
     raise CaromError(f"{problem}. Download {published}, and write {defence}(weights={'FOLDER' if member else 'FILE'}).")
 
 
-def under(prefix: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Drop `prefix` from the keys that have it."""
-    return {key.removeprefix(prefix): tensor for key, tensor in state.items()}
-
-
 def filled(build: Callable[[], M], state: Mapping[str, Tensor], file: Path, expected: str) -> M:
-    """Build a network and give it `state`, which must fit exactly."""
+    """Build a network and give it `state`, which must hold all of its weights."""
     with torch.device("meta"):
         network = build()
-    try:
-        network.load_state_dict(dict(state), assign=True)
-    except RuntimeError as error:
-        reason = textwrap.shorten(str(error).partition("\n")[2], 160)
-        raise CaromError(f"{file} is not {expected} ({reason}). Give the file as its authors publish it.") from None
+    load_weights(network, state, file, advice=f"Give {expected}, as its authors publish it.")
     return network.float().eval().requires_grad_(False)
 
 

@@ -4,6 +4,7 @@ import argparse
 import pickle
 import re
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +13,9 @@ from typing import IO, Any
 import numpy as np
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from carom.errors import CaromError
-
-_NESTS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "module", "weights")
 
 # Files name numpy's builders by the module they lived in when the file was written.
 _NUMPY_BUILDERS: dict[str, Any] = {"numpy.ndarray": np.ndarray, "numpy.dtype": np.dtype} | {
@@ -25,7 +24,7 @@ _NUMPY_BUILDERS: dict[str, Any] = {"numpy.ndarray": np.ndarray, "numpy.dtype": n
     for builder in (np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0])
     if callable(builder)
 }
-# Training scripts save their settings and numpy metrics beside the weights.
+# Training scripts save their settings and numpy metrics beside the weights. For files from before torch 1.6.
 _HARMLESS: list[Any] = [
     argparse.Namespace,
     *((builder, name) for name, builder in _NUMPY_BUILDERS.items()),
@@ -69,56 +68,53 @@ def reading(path: str | Path, what: str) -> Iterator[Path]:
 
 
 def read_state_dict(path: str | Path) -> dict[str, Tensor]:
-    """The tensors of a safetensors or `torch.save` file, which may nest them under a key such as `state_dict`."""
+    """Every named tensor of a safetensors or `torch.save` file. The keys of nested dicts are joined by dots."""
+    skipped: list[str] = []
     with reading(path, "a checkpoint") as file:
         with file.open("rb") as stream:
-            if stream.read(9)[8:] == b"{":
-                return load_file(file)
-            if zipfile.is_zipfile(stream) and any("/code/" in name for name in zipfile.ZipFile(stream).namelist()):
-                raise CaromError(f"{file} is TorchScript, which holds code. Use its state dict or a torch.export file.")
-        with torch.serialization.safe_globals(_HARMLESS):
+            start = stream.read(9)
+        if start[8:] == b"{":
+            return load_file(file)
+        allowed = _HARMLESS
+        if start.startswith(b"PK"):
+            with zipfile.ZipFile(file) as archive:
+                if any("/code/" in name for name in archive.namelist()):
+                    raise CaromError(f"{file} is TorchScript, which holds code. Use its state dict or torch.export.")
+            skipped = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+            allowed = [(_SkippedDict if name.lower().endswith("dict") else _Skipped, name) for name in skipped]
+        with torch.serialization.safe_globals(allowed):
             content = torch.load(file, map_location="cpu", weights_only=True)
-    while isinstance(content, Mapping) and (nests := [key for key in _NESTS if isinstance(content.get(key), Mapping)]):
-        content = content[nests[0]]
-    entries = content if isinstance(content, Mapping) else {}
-    if not (state := {key: value for key, value in entries.items() if isinstance(value, Tensor)}):
-        found = f"the keys {', '.join(map(str, list(entries)[:8]))}" if entries else f"a {type(content).__name__}"
-        raise CaromError(f"{path} holds {found}, and no state dict. Save it with torch.save(model.state_dict(), path).")
+        state = dict(_named_tensors(content))
+        if skipped and not state:
+            raise pickle.UnpicklingError(f"GLOBAL {skipped[0]}")
+    if not state:
+        raise CaromError(f"{path} holds no state dict. Save it with torch.save(model.state_dict(), path).")
     return state
 
 
-def load_weights(module: nn.Module, state: Mapping[str, Tensor], source: object) -> None:
-    """Fill every weight of `module` from `state`, or refuse: none may be left random."""
-    wanted = module.state_dict()
-    state = _without_prefix(state, wanted)
-    missing = [key for key in wanted if key not in state and not key.endswith("num_batches_tracked")]
-    extra = [key for key in state if key not in wanted]
-    problems = [
-        f"{words} {len(keys)} weights, such as {keys[0]}"
-        for words, keys in (("lacks", missing), ("has an extra", extra))
-        if keys
-    ]
-    problems += [
-        f"has {key} of shape {tuple(state[key].shape)}, not {tuple(value.shape)}"
-        for key, value in wanted.items()
-        if key in state and state[key].shape != value.shape
-    ][:1]
-    if problems:
-        raise CaromError(
-            f"{source} does not fit {type(module).__name__}: it {', and '.join(problems)}. "
-            "Name the architecture that it was saved from, with the same classes and channels."
-        )
-    module.load_state_dict(state, strict=False)
+def _named_tensors(content: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for key, value in content.items() if isinstance(content, Mapping) else ():
+        if isinstance(value, Tensor):
+            yield f"{prefix}{key}", value
+        elif isinstance(key, str):  # an optimiser numbers its entries
+            yield from _named_tensors(value, f"{prefix}{key}.")
 
 
-def _without_prefix(state: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """Remove what DataParallel, torch.compile or Lightning put before every key."""
-    while not state.keys() & wanted.keys():
-        prefixes = {key.partition(".")[0] for key in state}
-        if len(prefixes) != 1 or not all("." in key for key in state):
-            break
-        state = {key.partition(".")[2]: value for key, value in state.items()}
-    return state
+class _Skipped:
+    """Stands in for any class or function that a file names beside its weights, such as a path among the settings."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _SkippedDict:
+    """The same for a subclass of dict, since torch sets items only in plain ones."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return OrderedDict()
 
 
 class _ArrayUnpickler(pickle.Unpickler):

@@ -34,7 +34,8 @@ class Ensemble(nn.Module):
         logits = [member(images) for member in self.members]
         if len({each.shape[1] for each in logits}) > 1:
             counts = ", ".join(str(each.shape[1]) for each in logits)
-            raise CaromError(f"The ensemble's models have {counts} classes. Use models with the same classes.")
+            hint = " The option background=true drops the first of 1001." if "1001" in counts else ""
+            raise CaromError(f"The ensemble's models have {counts} classes. Use models with the same classes.{hint}")
         if images.requires_grad and len({each.requires_grad for each in logits}) > 1:
             number = [each.requires_grad for each in logits].index(False) + 1
             raise CaromError(f"The ensemble's model {number} is not differentiable. Remove it, or use it as a victim.")
@@ -63,5 +64,4 @@ def as_model(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
         return as_model(model[0]) if len(model) == 1 else Ensemble(model)
     if isinstance(model, nn.Module) and (isinstance(model, Model | Ensemble) or is_defended(model)):
         return model
-    # The caller's labels index a plain module's own outputs, so none is dropped as background.
     return Model(model, background=False)  # type: ignore[arg-type]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from carom.errors import CaromError
 from carom.models.checkpoints import reading
-from carom.models.options import Builder, Options
+from carom.models.options import Builder, ModelOptions
 
 Json = dict[str, Any]
 
@@ -56,7 +56,7 @@ class Step:
 
 
 class Exported(nn.Module):
-    """An exported graph with one image input. It returns the first output, on any device."""
+    """An exported graph with one image input. It runs on any device."""
 
     def __init__(self, program: Json, stored: Callable[[str], Tensor]) -> None:
         super().__init__()
@@ -78,17 +78,16 @@ class Exported(nn.Module):
             raise CaromError("The exported model must take one input: a batch of NCHW images.")
         self.input = inputs[0].name
         self.shape = [size.get("as_int") for size in sizes]
-        self.output = next(
-            _decode(each["user_output"]["arg"]) for each in signature["output_specs"] if "user_output" in each
-        )
+        results = [_decode(each["user_output"]["arg"]) for each in signature["output_specs"] if "user_output" in each]
+        self.results = _names(results)
         # This assertion pins the device and dtype that the model happened to be exported with.
         self.steps = [_step(node) for node in graph["nodes"] if "_assert_tensor_metadata" not in node["target"]]
-        needed = {self.output.name, _DEVICE}
+        needed = {*self.results, _DEVICE}
         for step in reversed(self.steps):
             step.last_uses = list({*_names([step.args, list(step.kwargs.values()), step.outputs])} - needed)
             needed.update(step.last_uses)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> list[Tensor]:
         values = {name: getattr(self, attribute) for name, attribute in self.attributes.items()}
         values |= {self.input: images.contiguous(), _DEVICE: images.device}
 
@@ -110,10 +109,10 @@ class Exported(nn.Module):
             )
             for name in step.last_uses:
                 del values[name]
-        return values[self.output.name]
+        return [values[name] for name in self.results]
 
 
-def prepare(path: Path, options: Options) -> Builder:
+def locate(path: Path, options: ModelOptions) -> Builder:
     """The input's size and channels come from the file, where the export fixed them."""
     with reading(path, "a torch.export file") as file, zipfile.ZipFile(file) as archive:
         network = _read(archive)

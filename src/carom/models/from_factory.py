@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -17,16 +18,17 @@ import xxhash
 from torch import nn
 
 from carom.errors import CaromError, suggest
-from carom.models.checkpoints import load_weights, read_state_dict
+from carom.models.checkpoints import read_state_dict
 from carom.models.inspect import evaluating, input_channels, wrapped
 from carom.models.model import Model
-from carom.models.options import Builder, Options
+from carom.models.options import MODEL_SETTINGS, Builder, ModelOptions
+from carom.models.weights import load_weights
 
 FACTORY = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d][\w.]*)")
 _LIBRARIES = ("torchvision", "timm")
 
 
-def prepare(name: str, options: Options) -> Builder:
+def locate(name: str, options: ModelOptions) -> Builder:
     """The factory is a function or a class that takes no arguments, or a module that is already built."""
     place, _, attribute = name.rpartition(":")
     if place.partition(".")[0] in _LIBRARIES and not place.endswith(".py") and not options.weights:
@@ -47,9 +49,13 @@ def prepare(name: str, options: Options) -> Builder:
             network = factory if isinstance(factory, nn.Module) else factory(**_class_count(factory, options))
         if not isinstance(network, nn.Module):
             raise CaromError(f"{name} returned a {type(network).__name__}. It must return a torch.nn.Module.")
-        if state is not None:
-            load_weights(network.module if isinstance(network, Model) else network, state, options.weights)
-        return _wrap(network, name, options)
+        if wrapped(network) and not isinstance(network, Model):  # an ensemble or a defended model
+            options.refuse(name, "names", *MODEL_SETTINGS)
+            if state:
+                load_weights(network, state, options.weights, key=options.key)
+            return network
+        model = _wrap(network, name, options)
+        return options.fill(model, state) if state else model
 
     return build
 
@@ -64,21 +70,18 @@ def _folder(place: str) -> Path:
     return Path(place).expanduser().resolve().parent if place.endswith(".py") else Path.cwd()
 
 
-def _class_count(factory: Any, options: Options) -> dict[str, int]:
+def _class_count(factory: Any, options: ModelOptions) -> dict[str, int]:
     """`classes=` reaches the factory under whichever name it uses."""
     if options.classes is None:
         return {}
     return {"classes" if "classes" in inspect.signature(factory).parameters else "num_classes": options.classes}
 
 
-def _wrap(network: nn.Module, name: str, options: Options) -> nn.Module:
+def _wrap(network: nn.Module, name: str, options: ModelOptions) -> Model:
     if isinstance(network, Model):  # options replace its settings, so that nothing is normalised twice
-        kept = ("size", "channels", "class_names", "synsets", "outputs", "background", "batch", "origin")
-        mean, std = network.normalisation
-        model = options.wrap(network.module, name, mean=mean, std=std, **{key: getattr(network, key) for key in kept})
-    elif wrapped(network):
-        options.refuse(name, "mean", "std", "size", "channels", "names", "outputs", "background", "batch")
-        return network
+        kept = {key: getattr(network, key) for key in (*MODEL_SETTINGS, "class_names", "synsets", "origin")}
+        kept["mean"], kept["std"] = network.normalisation
+        model = options.wrap(network.module, name, **kept)
     else:
         model = options.wrap(network, name)
     model.channels = model.channels or _channels(model)
@@ -92,10 +95,11 @@ def _channels(model: Model) -> int | None:
     for channels in (3, 1):
         try:
             with torch.no_grad(), evaluating(model):
-                model(model.mean.new_zeros(2, channels, *model.size or (32, 32)))
-        except Exception:
-            continue
-        return channels
+                blank = model.mean.new_zeros(model.batch or 2, channels, *model.size or (32, 32))
+                model.module(model.preprocess(blank))
+            return channels
+        except Exception as error:  # the user's code may fail in any way
+            logging.getLogger(__name__).info("%s takes no blank image of %d channels: %s", model.name, channels, error)
     return 1 if input_channels(model) == 1 else None
 
 

@@ -9,39 +9,40 @@ import torch
 from torch import Tensor, nn
 
 from carom.errors import CaromError
-from carom.models.checkpoints import load_weights, read_numpy_pickle
+from carom.models.checkpoints import read_numpy_pickle
 from carom.models.from_timm import imagenet_classes
 from carom.models.model import Model
-from carom.models.options import Builder, Options
+from carom.models.options import Builder, ModelOptions
 from carom.models.papers import MODELS, PaperModel
-from carom.models.slim import RESNET_UNITS, IgnorePadding, ResNetV2
+from carom.models.slim import RESNET_UNITS, ResNetV2, with_tensorflow_pooling
+from carom.models.weights import load_weights
 
-RELEASE = "https://github.com/ylhz/tf_to_pytorch_model/releases/download/v1.0"
+REPOSITORY = "github.com/ylhz/tf_to_pytorch_model"
 
 Layers = Mapping[str, Mapping[str, Any]]
 _PARTS = {"weights": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 
 
-def prepare(paper: PaperModel, options: Options) -> Builder:
+def locate(paper: PaperModel, options: ModelOptions) -> Builder:
     """The file must hold this very model: the three Inceptions have the same shapes, and differ in their keys."""
-    options.refuse(paper.name, "classes", "channels", "background")
+    options.refuse(paper.name, "classes", "channels", "background", "key")
     if paper.scope is None:
         raise CaromError(f"carom reads no .npy file for {paper.name}. Leave out weights= to use {paper.timm}.")
     if options.weights is None:
         raise CaromError(
-            f"{paper.name} is on no model hub. Download {RELEASE}/{paper.file} "
-            f"and write {paper.name}(weights={paper.file})."
+            f"{paper.name} is on no model hub. Download {paper.file} from {REPOSITORY} "
+            f"(older copies begin with tf_), and write {paper.name}(weights={paper.file})."
         )
     scope, layers = paper.scope, read_numpy_pickle(options.weights)
     scopes = {str(key).partition("/")[0] for key in layers} if isinstance(layers, dict) else set()
     if scope not in scopes:
         found = next((model.name for model in MODELS.values() if model.scope in scopes), "something else")
-        raise CaromError(f"{options.weights} holds {found}, not {paper.name}. Use {RELEASE}/{paper.file}.")
+        raise CaromError(f"{options.weights} holds {found}, not {paper.name}. Use {paper.file} from {REPOSITORY}.")
 
     def build() -> Model:
         network = (_resnet if scope in RESNET_UNITS else _inception)(layers, scope, options.weights)
         settings: dict[str, Any] = {"mean": 0.5, "std": 0.5, "size": 299, "channels": 3, **imagenet_classes()}
-        return options.wrap(network, paper.name, outputs="logits", origin=f"{RELEASE}/{paper.file}", **settings)
+        return options.wrap(network, paper.name, outputs="logits", background=True, origin=paper.file, **settings)
 
     return build
 
@@ -60,10 +61,7 @@ def _inception(layers: Layers, scope: str, source: object) -> nn.Module:
     if "fc.weight" in state:
         state["fc.weight"] = state["fc.weight"].flatten(1)
     load_weights(network, state, source)
-    for block in network.children():
-        if isinstance(pool := getattr(block, "branch_pool", None), nn.Module):
-            block.branch_pool = nn.Sequential(IgnorePadding(), pool)
-    return network
+    return with_tensorflow_pooling(network)
 
 
 def _resnet(layers: Layers, scope: str, source: object) -> nn.Module:

@@ -8,15 +8,18 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
 from carom.errors import CaromError, suggest
-from carom.models.checkpoints import checked, load_weights, read_state_dict
+from carom.models.checkpoints import checked, read_state_dict
 from carom.models.hub import origin, require
 from carom.models.model import Model, as_size
-from carom.models.options import Builder, Options
+from carom.models.options import Builder, ModelOptions
+from carom.models.weights import under
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_AVERAGES = ("state_dict_ema", "model_ema")  # timm loads these where a checkpoint has them
+_USUAL_SIDE = 224
 
 
-def prepare(name: str, options: Options) -> Builder:
+def locate(name: str, options: ModelOptions) -> Builder:
     """`resnet50` or `resnet50.tv_in1k`, where `timm.is_model(name)`."""
     architecture = name.partition(".")[0]
     try:
@@ -41,7 +44,7 @@ def prepare(name: str, options: Options) -> Builder:
     return build
 
 
-def prepare_saved(source: str | Path, config: dict[str, Any], options: Options) -> Builder:
+def locate_saved(source: str | Path, config: dict[str, Any], options: ModelOptions) -> Builder:
     """A folder or hub id whose config.json names a timm architecture."""
     name = str(source)
     options.refuse(name, "weights")
@@ -56,14 +59,15 @@ def prepare_saved(source: str | Path, config: dict[str, Any], options: Options) 
     return build
 
 
-def _with_own_weights(name: str, settings: dict[str, Any], options: Options) -> Builder:
+def _with_own_weights(name: str, settings: dict[str, Any], options: ModelOptions) -> Builder:
     assert options.weights
     state = read_state_dict(options.weights)
+    averaged = next((key for key in _AVERAGES if under(f"{key}.", state)), None)
 
     def shape(layers: Any) -> tuple[int, ...]:
         """The shape in the checkpoint of the layer that timm's settings name, under any prefix."""
         key = f".{layers if isinstance(layers, str | None) else layers[0]}.weight"
-        matches = [each for each in state if f".{each}".endswith(key)]
+        matches = [each for each in state if f".{each}".replace(".module.", ".").endswith(key)]
         return tuple(state[min(matches, key=len)].shape) if matches else ()
 
     head, stem = shape(settings.get("classifier")), shape(settings.get("first_conv"))
@@ -75,14 +79,13 @@ def _with_own_weights(name: str, settings: dict[str, Any], options: Options) -> 
         raise CaromError(f"A grayscale {name} needs the mean= and std= that it was trained with (0 and 1 for none).")
 
     def build() -> Model:
-        network = _create(name, **arguments)
-        load_weights(network, state, options.weights)
-        return _wrap(network, name, options, imagenet=False, channels=channels)
+        model = _wrap(_create(name, **arguments), name, options, imagenet=False, channels=channels)
+        return options.fill(model, state, averaged)
 
     return build
 
 
-def _check_head(name: str, classes: int | None, options: Options) -> None:
+def _check_head(name: str, classes: int | None, options: ModelOptions) -> None:
     if classes == 0:
         raise CaromError(f"{name} is a feature extractor with no classifier. Choose a fine-tuned model.")
     if options.classes not in (None, classes):
@@ -92,7 +95,7 @@ def _check_head(name: str, classes: int | None, options: Options) -> None:
     options.refuse(name, "channels")
 
 
-def _arguments(settings: dict[str, Any], options: Options) -> dict[str, Any]:
+def _arguments(settings: dict[str, Any], options: ModelOptions) -> dict[str, Any]:
     """Transformers and the like are built for one input size."""
     return {"img_size": as_size(options.size)} if options.size and settings.get("fixed_input_size") else {}
 
@@ -105,10 +108,18 @@ def _create(name: str, **arguments: Any) -> nn.Module:
 
 
 def _wrap(
-    network: Any, name: str, options: Options, imagenet: bool, channels: int | None = None, origin: str | None = None
+    network: Any,
+    name: str,
+    options: ModelOptions,
+    imagenet: bool,
+    channels: int | None = None,
+    origin: str | None = None,
 ) -> Model:
     settings = network.pretrained_cfg
-    known = {"mean": settings["mean"], "std": settings["std"], "size": settings["input_size"][1:]}
+    size = settings["input_size"][1:]
+    if max(size) < _USUAL_SIDE and settings.get("test_input_size"):  # trained small for speed, to be used larger
+        size = settings["test_input_size"][1:]
+    known = {"mean": settings["mean"], "std": settings["std"], "size": size}
     known |= {"channels": channels or settings["input_size"][0], "class_names": settings.get("label_names")}
     if imagenet and not known["class_names"] and (subset := infer_imagenet_subset(network)):
         known |= imagenet_classes(subset)

@@ -8,12 +8,12 @@ from torch import Tensor
 from torchvision import models
 
 from carom.errors import CaromError, suggest
-from carom.models.checkpoints import load_weights, read_state_dict
+from carom.models.checkpoints import read_state_dict
 from carom.models.model import Model, as_size
-from carom.models.options import Builder, Options
+from carom.models.options import Builder, ModelOptions
 
 
-def prepare(name: str, options: Options) -> Builder:
+def locate(name: str, options: ModelOptions) -> Builder:
     """With `weights=FILE`, the tag only chooses the preprocessing."""
     options.refuse(name, "channels")
     architecture, _, tag = name.partition(":")[2].lower().partition(".")
@@ -30,30 +30,36 @@ def prepare(name: str, options: Options) -> Builder:
         arguments["image_size"] = (as_size(options.size) or transform.crop_size)[0]
 
     if options.weights is None:
-        options.refuse(name, "classes")
+        options.refuse(name, "classes", "transform_input")
         _download(name, weights.url)
-        arguments["weights"], state = weights, None
+        arguments["weights"] = weights
+        state = None
         settings["class_names"] = weights.meta["categories"]
         settings["origin"] = f"torchvision:{architecture}.{weights.name}"
     else:
         state = read_state_dict(options.weights)
         arguments["num_classes"] = options.classes or _classes(state)
-        if architecture in ("inception_v3", "googlenet"):  # as torchvision builds them for fine-tuning
-            has_auxiliary = any("aux" in key.lower() for key in state)
-            arguments |= {"aux_logits": has_auxiliary, "transform_input": True, "init_weights": False}
+        if architecture in ("inception_v3", "googlenet"):
+            if options.transform_input is None and not tag:
+                raise CaromError(
+                    f"A checkpoint does not say whether {name} rescales its input. Add transform_input=true if it was "
+                    "built with torchvision's pretrained weights, and transform_input=false if it was built without."
+                )
+            rescales = options.transform_input is not False
+            arguments |= {"aux_logits": False, "transform_input": rescales, "init_weights": False}
 
     def build() -> Model:
         network = models.get_model(architecture, **arguments)
-        if state is not None:
-            load_weights(network, state, options.weights)
-        return options.wrap(network, name, channels=3, outputs="logits", **settings)
+        model = options.wrap(network, name, channels=3, outputs="logits", **settings)
+        return options.fill(model, state) if state else model
 
     return build
 
 
 def _classes(state: dict[str, Tensor]) -> int:
     """The width of the last layer of the head. safetensors files do not keep the layers' order."""
-    heads = [key for key in state if key.endswith(".weight") and {"fc", "classifier", "head"} & {*key.split(".")}]
+    matrices = [key for key in state if key.endswith(".weight") and state[key].ndim > 1]
+    heads = [key for key in matrices if {"fc", "classifier", "head"} & {*key.split(".")}]
     return len(state[max(heads, key=lambda key: ("aux" not in key.lower(), key))]) if heads else 1000
 
 

@@ -13,7 +13,7 @@ from carom.errors import CaromError
 from carom.models.checkpoints import checked
 from carom.models.hub import fetch, origin, read_json, require
 from carom.models.model import Model
-from carom.models.options import Builder, Options
+from carom.models.options import Builder, ModelOptions
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
@@ -29,7 +29,7 @@ class BlueFirst(nn.Module):
         return self.network(images.flip(1))
 
 
-def prepare(source: str | Path, config: dict[str, Any], options: Options) -> Builder:
+def locate(source: str | Path, config: dict[str, Any], options: ModelOptions) -> Builder:
     """A folder or hub id with the config.json `config`."""
     name = str(source)
     options.refuse(name, "weights", "classes", "channels")
@@ -46,7 +46,7 @@ def prepare(source: str | Path, config: dict[str, Any], options: Options) -> Bui
     return lambda: _build(name, weights.parent, has_processor, options, origin(source, weights))
 
 
-def _build(name: str, folder: Path, has_processor: bool, options: Options, origin: str | None) -> Model:
+def _build(name: str, folder: Path, has_processor: bool, options: ModelOptions, origin: str | None) -> Model:
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
     with _quietly(name):

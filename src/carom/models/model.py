@@ -1,30 +1,27 @@
 """A classifier together with the preprocessing that it needs."""
 
-import math
-import re
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from carom.errors import CaromError
-from carom.models.outputs import Ending, from_either, from_probabilities, one_unknown_number, unwrap
+from carom.models.normalisation import NEUTRAL, OwnNormalisation, Statistic, as_normalisation
+from carom.models.outputs import Reader
+from carom.models.watching import LastLayers
 
 Size = tuple[int, int]
-Statistic = float | Sequence[float] | Tensor
 Outputs = Literal["auto", "logits", "probabilities"]
 
 MAX_SIDE = 4096
 MAX_BATCH = 4096
 _LUMA = (0.299, 0.587, 0.114)
-_ABOUT_SHAPES = re.compile(r"shape|size|channel|height|width", re.IGNORECASE)
-
-
-class InputMismatch(CaromError, RuntimeError):
-    """The module refused the shape of its input. Still a RuntimeError, as torch raised it."""
+# Kept apart from each Model, which a call must not change. A copy may be edited, so it starts afresh.
+_READERS: WeakKeyDictionary[nn.Module, Reader] = WeakKeyDictionary()
 
 
 class Model(nn.Module):
@@ -33,7 +30,8 @@ class Model(nn.Module):
     `mean` and `std` are one number or one per channel, on the [0,1] scale. `size` is a side or (height, width).
     With `channels` set to 1 or 3, colour and grayscale images are converted as needed.
     `outputs="auto"` recognises a final softmax or sigmoid. One logit becomes two classes.
-    The first of 1001 outputs is TensorFlow's background class and is dropped, unless `background` is false.
+    `head` is the index or key of the class scores, for a module with several outputs.
+    `background` drops the first of 1001 outputs, as TensorFlow's ImageNet models need. Naming it "background" does too.
     With `batch`, the module always gets that many images at once: 1 shows it each image alone.
     `origin` says which published weights these are, such as `timm/resnet18.a1_in1k`.
     """
@@ -53,7 +51,8 @@ class Model(nn.Module):
         synsets: Sequence[str] | None = None,
         channels: int | None = None,
         outputs: Outputs = "auto",
-        background: bool = True,
+        head: str | int | None = None,
+        background: bool | None = None,
         batch: int | None = None,
         origin: str | None = None,
     ) -> None:
@@ -70,10 +69,14 @@ class Model(nn.Module):
         self.training = getattr(module, "training", False)  # A frozen TorchScript module has no mode.
         self.name = name or type(module).__name__
         self.size = as_size(size)
-        # TorchScript hides its operators, and torch.compile would compile again for each one that is watched.
-        self._compiled = isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod")
-        self.outputs, self.background, self.batch = outputs, background, batch
-        self.class_names, self.synsets = self._per_class(class_names), self._per_class(synsets)
+        self.outputs = outputs
+        self.head = head
+        if background is None and class_names and len(class_names) == 1001 and class_names[0].lower() == "background":
+            background = True
+        self.background = background
+        self.batch = batch
+        self.class_names = self._per_class(class_names)
+        self.synsets = self._per_class(synsets)
         self.normalisation = as_normalisation(mean, std)
         per_channel = max(map(len, self.normalisation))
         if channels and per_channel not in (1, channels):
@@ -85,15 +88,7 @@ class Model(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         inputs = self.preprocess(images)
-        try:
-            logits = self._logits(inputs) if self.batch in (None, len(inputs)) else self._in_batches(inputs)
-        except (RuntimeError, AssertionError) as error:
-            if type(error) not in (RuntimeError, AssertionError) or not _ABOUT_SHAPES.search(str(error)):
-                raise
-            raise InputMismatch(
-                f"{self.name} cannot take images of shape {tuple(inputs.shape[1:])}: {str(error).splitlines()[0]} "
-                "Give the size and channels that it was trained on, as in MODEL(size=32,channels=1)."
-            ) from error
+        logits = self._logits(inputs) if self.batch in (None, len(inputs)) else self._in_batches(inputs)
         if logits.shape[1] == 1:
             return torch.cat([-logits, logits], dim=1) / 2
         return logits[:, 1:] if logits.shape[1] == 1001 and self.background else logits
@@ -105,7 +100,9 @@ class Model(nn.Module):
                 f"Images must be a float NCHW tensor in [0,1], not {images.dtype} of shape {tuple(images.shape)}."
             )
         images = resize(self._with_channels(images), self.size)
-        if self.normalisation != ((0.0,), (1.0,)):
+        if self.normalisation == NEUTRAL:
+            images = images.clone()  # the module may edit its input in place
+        else:
             if images.dtype == self.mean.dtype == torch.float32:
                 mean, std = self.mean.to(images.device), self.std.to(images.device)
             else:  # the buffers were rounded to another dtype
@@ -131,19 +128,26 @@ class Model(nn.Module):
         return images
 
     def _logits(self, inputs: Tensor) -> Tensor:
-        ending = Ending()
-        with nullcontext() if self._compiled else ending:
-            output = self.module(inputs)
-        scores = unwrap(ending.without_features(output), len(inputs))
-        if self.outputs == "logits":
-            return scores
-        if (logits := ending.undo(scores)) is not scores:
-            return logits
-        if self.outputs == "auto" and scores.shape[1] == 1:
-            reworked = ending.after is not None and ending.after.numel() == len(scores)
-            if reworked or self._compiled:
-                raise one_unknown_number(self.name)
-        return from_probabilities(scores) if self.outputs == "probabilities" else from_either(scores)
+        last = LastLayers()
+        if torch.compiler.is_compiling():  # a graph cannot depend on values
+            reader = Reader(self.name, self.outputs, self.head, watch=False)
+            return reader.logits(self.module(inputs), len(inputs), last)
+        reader = _READERS.get(self) or Reader(self.name, self.outputs, self.head, _hides_sigmoid(self.module))
+        if not reader.watch:
+            return reader.logits(self.module(inputs), len(inputs), last)
+
+        uncompiled = getattr(self.module, "_orig_mod", self.module)
+        own = OwnNormalisation(inputs) if self not in _READERS and self.normalisation != NEUTRAL else None
+        with own or nullcontext(), last:
+            output = uncompiled(inputs)
+        if own and own.found():
+            raise CaromError(
+                f"{self.name} already normalises its input, with a Normalize layer or in its own code, so mean and "
+                "std would do it twice. Leave them out."
+            )
+        if own is None or own.has_contrast:  # blank images show nothing, so the next call looks again
+            _READERS[self] = reader
+        return reader.logits(output, len(inputs), last)
 
     def _in_batches(self, inputs: Tensor) -> Tensor:
         assert self.batch
@@ -152,7 +156,16 @@ class Model(nn.Module):
         return torch.cat([self._logits(batch) for batch in batches])[: len(inputs)]
 
     def _per_class(self, words: Sequence[str] | None) -> list[str] | None:
-        return None if words is None else list(words)[len(words) == 1001 and self.background :]
+        if words is None:
+            return None
+        return list(words)[1:] if len(words) == 1001 and self.background else list(words)
+
+
+def _hides_sigmoid(module: nn.Module) -> bool:
+    """Whether there is a sigmoid where it cannot be watched: in TorchScript, or in an ONNX graph."""
+    if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward"):
+        return "aten::sigmoid" in str(module.inlined_graph)
+    return getattr(module, "has_sigmoid", False) or any(map(_hides_sigmoid, module.children()))
 
 
 def resize(images: Tensor, size: Size | None) -> Tensor:
@@ -178,20 +191,3 @@ def check_batch(batch: int | None) -> None:
     """Refuse what cannot be a number of images."""
     if batch is not None and batch not in range(1, MAX_BATCH + 1):
         raise CaromError(f"batch is {batch!r}. Give the number of images that the model takes, from 1 to {MAX_BATCH}.")
-
-
-def as_normalisation(mean: Statistic | None, std: Statistic | None) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Check a mean and a deviation, and return them as plain numbers."""
-    means, stds = (
-        (neutral,)
-        if given is None
-        else tuple(torch.as_tensor(given, dtype=torch.float64, device="cpu").flatten().tolist())
-        for given, neutral in ((mean, 0.0), (std, 1.0))
-    )
-    if not means or not stds or len({len(means), len(stds)} - {1}) > 1:
-        raise CaromError(f"mean has {len(means)} values and std has {len(stds)}. Give one, or one per channel.")
-    if not all(map(math.isfinite, means + stds)) or min(stds) <= 0:
-        raise CaromError(f"mean is {list(means)} and std is {list(stds)}. They must be finite, and std above 0.")
-    if max(map(abs, means)) > 2 or max(stds) > 4:
-        raise CaromError(f"mean is {list(means)} and std is {list(stds)}, but pixels are in [0,1]. Divide both by 255.")
-    return means, stds

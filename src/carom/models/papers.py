@@ -17,15 +17,15 @@ class PaperModel:
 MODELS = {
     model.name: model
     for model in (
-        PaperModel("Inc-v3", "inception_v3.tf_in1k", "tf_inception_v3.npy", "InceptionV3"),
-        PaperModel("Inc-v3-adv", "inception_v3.tf_adv_in1k", "tf_adv_inception_v3.npy", "AdvInceptionV3"),
-        PaperModel("Inc-v3-ens3", None, "tf_ens3_adv_inc_v3.npy", "Ens3AdvInceptionV3"),
-        PaperModel("Inc-v3-ens4", None, "tf_ens4_adv_inc_v3.npy", "Ens4AdvInceptionV3"),
+        PaperModel("Inc-v3", "inception_v3.tf_in1k", "tf2torch_inception_v3.npy", "InceptionV3"),
+        PaperModel("Inc-v3-adv", "inception_v3.tf_adv_in1k", "tf2torch_adv_inception_v3.npy", "AdvInceptionV3"),
+        PaperModel("Inc-v3-ens3", None, "tf2torch_ens3_adv_inc_v3.npy", "Ens3AdvInceptionV3"),
+        PaperModel("Inc-v3-ens4", None, "tf2torch_ens4_adv_inc_v3.npy", "Ens4AdvInceptionV3"),
         PaperModel("Inc-v4", "inception_v4.tf_in1k"),
         PaperModel("IncRes-v2", "inception_resnet_v2.tf_in1k"),
         PaperModel("IncRes-v2-ens", "inception_resnet_v2.tf_ens_adv_in1k"),
-        PaperModel("Res-101", None, "tf_resnet_v2_101.npy", "resnet_v2_101"),
-        PaperModel("Res-152", None, "tf_resnet_v2_152.npy", "resnet_v2_152"),
+        PaperModel("Res-101", None, "tf2torch_resnet_v2_101.npy", "resnet_v2_101"),
+        PaperModel("Res-152", None, "tf2torch_resnet_v2_152.npy", "resnet_v2_152"),
         PaperModel("Res50", "resnet50.tv_in1k"),
         PaperModel("DN121", "densenet121.tv_in1k"),
         PaperModel("ViT", "vit_base_patch16_224.augreg2_in21k_ft_in1k"),

@@ -13,6 +13,15 @@ class IgnorePadding(nn.Module):
         return pooled / functional.avg_pool2d(pooled.new_ones(1, 1, *pooled.shape[2:]), 3, stride=1, padding=1)
 
 
+def with_tensorflow_pooling(inception: nn.Module) -> nn.Module:
+    """Make the average pools of timm's Inception-v3 leave out their padding."""
+    for block in inception.children():
+        after_pool = getattr(block, "branch_pool", None)
+        if after_pool is not None:
+            block.branch_pool = nn.Sequential(IgnorePadding(), after_pool)
+    return inception
+
+
 def _norm(channels: int) -> nn.BatchNorm2d:
     return nn.BatchNorm2d(channels, eps=1.001e-5)
 

@@ -12,33 +12,35 @@ from carom.errors import CaromError, suggest
 from carom.models import from_factory, papers
 from carom.models.checkpoints import checked
 from carom.models.hub import read_json, require
-from carom.models.options import Builder, Options
+from carom.models.options import Builder, ModelOptions
 
 _OPTIONS = re.compile(r"(.+?)(\(\s*(?:\w+\s*=.*)?\))", re.DOTALL)  # `model (1).onnx` has none
 _FILE_READERS = {".pt2": "from_export", ".onnx": "from_onnx"}
 _CHECKPOINTS = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar", ".npy")
 
 
-def prepare(spec: str, **overrides: Any) -> Builder:
+def locate(spec: str, **overrides: Any) -> Builder:
     """Check the name and its options, download what is needed, and return the function that builds the model."""
     name, options = _parse(spec.strip())
     options = replace(options, **{key: value for key, value in overrides.items() if value is not None})
+    if options.transform_input is not None and not re.match("torchvision:(googlenet|inception_v3)", name.lower()):
+        raise CaromError("transform_input= is only for torchvision:googlenet and torchvision:inception_v3.")
     path = Path(name).expanduser()
     suffix = path.suffix.lower()
     if (path / "config.json").is_file():
         return _prepare_saved(path, options)
     if paper := papers.find(name):
         if paper.timm is None or (options.weights or "").lower().endswith(".npy"):
-            return _source("from_tensorflow").prepare(paper, options)
+            return _source("from_tensorflow").locate(paper, options)
         return _prepare_timm(paper.timm, options)
     if name.lower().startswith("torchvision:"):
-        return _source("from_torchvision").prepare(name, options)
+        return _source("from_torchvision").locate(name, options)
     if name.startswith(("hf-hub:", "hf_hub:")):
         return _prepare_saved(name.partition(":")[2], options)
     if from_factory.FACTORY.fullmatch(name):
-        return from_factory.prepare(name, options)
+        return from_factory.locate(name, options)
     if suffix in _FILE_READERS:
-        return _source(_FILE_READERS[suffix]).prepare(path, options)
+        return _source(_FILE_READERS[suffix]).locate(path, options)
     if suffix == ".py":
         raise CaromError(f"Add the function in {name} that builds the model, as in {name}:build.")
     if suffix in _CHECKPOINTS:
@@ -64,28 +66,28 @@ def split_options(spec: str) -> tuple[str, dict[str, str]]:
     return (match[1].strip(), syntax.parse_call(f"model{match[2]}")[1]) if match else (spec, {})
 
 
-def _parse(spec: str) -> tuple[str, Options]:
+def _parse(spec: str) -> tuple[str, ModelOptions]:
     if not spec:
         raise CaromError("The model's name is empty. Give one such as resnet50.tv_in1k.")
     name, options = split_options(spec)
-    return name, syntax.build(Options, name, options)
+    return name, syntax.build(ModelOptions, name, options)
 
 
-def _prepare_timm(name: str, options: Options) -> Builder:
+def _prepare_timm(name: str, options: ModelOptions) -> Builder:
     import timm
 
     if timm.is_model(name):
-        return _source("from_timm").prepare(name, options)
+        return _source("from_timm").locate(name, options)
     if Path(name).is_dir():
         return _prepare_saved(Path(name), options)
     hint = suggest(name, [*(timm.list_pretrained() if "." in name else timm.list_models()), *papers.MODELS])
     raise CaromError(f"There is no model called {name}.{hint} Give a timm name, a hub id, a folder or file.py:factory.")
 
 
-def _prepare_saved(source: str | Path, options: Options) -> Builder:
+def _prepare_saved(source: str | Path, options: ModelOptions) -> Builder:
     if isinstance(source, Path) and not source.is_dir():
         raise CaromError(f"There is no folder {source}. Give the folder that timm or transformers saved.")
     config = read_json(require(source, "config.json"))
     if "architecture" in config:
-        return _source("from_timm").prepare_saved(source, config, options)
-    return _source("from_transformers").prepare(source, config, options)
+        return _source("from_timm").locate_saved(source, config, options)
+    return _source("from_transformers").locate(source, config, options)
