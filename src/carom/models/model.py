@@ -136,10 +136,10 @@ class Model(nn.Module):
         if not reader.watch:
             return reader.logits(self.module(inputs), len(inputs), last)
 
-        uncompiled = getattr(self.module, "_orig_mod", self.module)
         own = OwnNormalisation(inputs) if self not in _READERS and self.normalisation != NEUTRAL else None
-        with own or nullcontext(), last:
-            output = uncompiled(inputs)
+        is_compiled = hasattr(self.module, "_orig_mod")
+        with torch.compiler.set_stance("force_eager") if is_compiled else nullcontext(), own or nullcontext(), last:
+            output = self.module(inputs)
         if own and own.found():
             raise CaromError(
                 f"{self.name} already normalises its input, with a Normalize layer or in its own code, so mean and "
