@@ -157,6 +157,31 @@ def test_transformers_agrees_with_its_own_processor(processor_name):
         load_model("me/pets")
 
 
+def test_zero_shot_clip_gives_clips_own_logits():
+    import transformers
+
+    letters = [*"abcdefghijklmnopqrstuvwxyz."]
+    words = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
+    tokenizer = transformers.CLIPTokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[])
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = tower | {"vocab_size": len(words), "bos_token_id": len(words) - 2, "eos_token_id": len(words) - 1}
+    vision = tower | {"image_size": 32, "patch_size": 8}
+    clip = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision)).eval()
+    resizer = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+    processor = transformers.CLIPProcessor(resizer, tokenizer)
+    for part in (clip, processor):
+        part.save_pretrained("clip")
+    photos = [Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy()) for image in IMAGES]
+    for option, prompt in (("", "a photo of a {}."), (',prompt="{} drawn"', "{} drawn")):
+        prompts = [prompt.format(name) for name in ("cat", "sea lion", "dog")]
+        expected = clip(**processor(text=prompts, images=photos, padding=True, return_tensors="pt")).logits_per_image
+        model = load_model(f"clip(names=[cat,sea lion,dog]{option})")
+        torch.testing.assert_close(model(IMAGES), expected, atol=1e-4, rtol=1e-4)
+    assert class_names(model) == ["cat", "sea lion", "dog"]
+    with pytest.raises(CaromError, match=r"names=\[cat,dog\]"):
+        check_model("clip")
+
+
 def test_factories_by_module_and_by_file():
     Path("my code (1)").mkdir()
     shutil.copy(tiny.__file__, "my code (1)/layers_beside_the_factory.py")
@@ -200,6 +225,9 @@ def test_defences_wrap_a_model_with_options():
         ("vit_small_patch16_224.dino", "no classifier"),
         ("torchvision.models:resnet18", "random weights"),
         ("Inc-v3-ens3", r"tf2torch_ens3_adv_inc_v3\.npy"),
+        ("Inc-v4", "--stand-ins"),
+        ("Res-101(weights=absent.npy)", r"no file absent\.npy.*--stand-ins"),
+        ("tiny:cnn(prompt=a photo)", "where the class name goes"),
         ("own.pt", "need their architecture"),
         ("page.pth", "web page"),
         ("tiny:cnnn", "Did you mean cnn"),

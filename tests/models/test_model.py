@@ -7,7 +7,7 @@ from torch.nn import functional
 from torchvision.transforms import Normalize
 
 import tiny
-from carom import CaromError, Ensemble, Model
+from carom import CaromError, Ensemble, Model, load_model
 from carom.models.ensemble import as_model
 from carom.models.inspect import class_names, evaluating, input_channels, input_size, weights_digest
 
@@ -143,6 +143,16 @@ def test_normalising_twice_is_refused(start):
 def test_other_work_on_the_input_is_no_normalisation(start):
     module, images = Before(tiny.cnn(), start), tiny.images()
     assert torch.equal(Model(module, 0.5, 0.25)(images), module((images - 0.5) / 0.25))
+
+
+def test_bgr_takes_mean_and_std_in_the_modules_order():
+    network, images = tiny.cnn(), tiny.images()
+    red, green, blue = images.unbind(1)
+    expected = network(torch.stack([255 * blue - 104, 255 * green - 117, 255 * red - 123], dim=1))
+    model = load_model("tiny:cnn(bgr=true,mean=[104/255,117/255,123/255],std=1/255)")
+    torch.testing.assert_close(model(images), expected, atol=1e-3, rtol=1e-4)
+    with pytest.raises(CaromError, match="bgr is for 3"):
+        Model(network, channels=1, bgr=True)
 
 
 def test_batch_1_shows_the_module_each_image_alone():

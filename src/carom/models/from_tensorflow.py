@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from carom.errors import CaromError
 from carom.models.checkpoints import read_numpy_pickle
 from carom.models.from_timm import imagenet_classes
+from carom.models.hub import Unavailable
 from carom.models.model import Model
 from carom.models.options import Builder, ModelOptions
 from carom.models.papers import MODELS, PaperModel
@@ -28,9 +30,10 @@ def locate(paper: PaperModel, options: ModelOptions) -> Builder:
     options.refuse(paper.name, "classes", "channels", "background", "key")
     if paper.scope is None:
         raise CaromError(f"carom reads no .npy file for {paper.name}. Leave out weights= to use {paper.timm}.")
-    if options.weights is None:
-        raise CaromError(
-            f"{paper.name} is on no model hub. Download {paper.file} from {REPOSITORY} "
+    if options.weights is None or not Path(options.weights).expanduser().exists():
+        problem = f"There is no file {options.weights}" if options.weights else f"{paper.name} is on no model hub"
+        raise Unavailable(
+            f"{problem}. Download {paper.file} from {REPOSITORY} "
             f"(older copies begin with tf_), and write {paper.name}(weights={paper.file})."
         )
     scope, layers = paper.scope, read_numpy_pickle(options.weights)

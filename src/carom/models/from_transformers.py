@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
-from torch import Tensor, nn
 
 from carom.errors import CaromError
 from carom.models.checkpoints import checked
@@ -16,17 +15,7 @@ from carom.models.model import Model
 from carom.models.options import Builder, ModelOptions
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-
-
-class BlueFirst(nn.Module):
-    """For MobileViT and others that were trained on BGR."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, images: Tensor) -> Any:
-        return self.network(images.flip(1))
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 
 
 def locate(source: str | Path, config: dict[str, Any], options: ModelOptions) -> Builder:
@@ -36,34 +25,49 @@ def locate(source: str | Path, config: dict[str, Any], options: ModelOptions) ->
     architectures = config.get("architectures") or []
     if architectures and not any("ImageClassification" in each for each in architectures):
         raise CaromError(f"{name} is a {architectures[0]}, not an image classifier. Choose a fine-tuned classifier.")
-    has_processor = fetch(source, "preprocessor_config.json") is not None
-    if not has_processor and None in (options.mean, options.std):
-        raise CaromError(f"{name} has no preprocessor_config.json. Say how it was trained: {name}(mean=0.5,std=0.5).")
+    weights = download(source, options)
+    return lambda: _build(name, weights.parent, options, origin(source, weights))
+
+
+def download(source: str | Path, options: ModelOptions) -> Path:
+    """Fetch the image processor and the weights. Returns the weights' file, or their index."""
+    if fetch(source, *_PROCESSORS) is None and None in (options.mean, options.std):
+        raise CaromError(f"{source} has no {_PROCESSORS[0]}. Say how it was trained: {source}(mean=0.5,std=0.5).")
     weights = checked(require(source, *_WEIGHTS), "a checkpoint")
     if weights.suffix == ".json":
         for shard in set(read_json(weights)["weight_map"].values()):
             checked(require(source, shard), "a checkpoint")
-    return lambda: _build(name, weights.parent, has_processor, options, origin(source, weights))
+    return weights
 
 
-def _build(name: str, folder: Path, has_processor: bool, options: ModelOptions, origin: str | None) -> Model:
-    from transformers import AutoImageProcessor, AutoModelForImageClassification
+def load_network(kind: Any, name: str, folder: Path) -> tuple[Any, dict[str, Any]]:
+    """The network as the transformers class `kind`, and the settings of `Model` that prepare its input."""
+    from transformers import AutoImageProcessor
 
-    with _quietly(name):
-        network, report = AutoModelForImageClassification.from_pretrained(
+    with quietly(name):
+        network, report = kind.from_pretrained(
             folder, output_loading_info=True, trust_remote_code=False, dtype="float32"
         )
-        channels = getattr(network.config, "num_channels", 3)
-        known = {"size": getattr(network.config, "image_size", None)}
-        if has_processor:
-            known = _measure(AutoImageProcessor.from_pretrained(folder, trust_remote_code=False), channels)
+        config = getattr(network.config, "vision_config", network.config)
+        known: dict[str, Any] = {
+            "size": getattr(config, "image_size", None),
+            "channels": getattr(config, "num_channels", 3),
+        }
+        if fetch(folder, *_PROCESSORS):
+            known |= _measure(AutoImageProcessor.from_pretrained(folder, trust_remote_code=False), known["channels"])
     if missing := sorted(report["missing_keys"]):
         raise CaromError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Choose a fine-tuned classifier.")
+    return network, known
+
+
+def _build(name: str, folder: Path, options: ModelOptions, origin: str | None) -> Model:
+    from transformers import AutoModelForImageClassification
+
+    network, known = load_network(AutoModelForImageClassification, name, folder)
     names = [label for _, label in sorted(network.config.id2label.items())]
     if not all(re.fullmatch(r"LABEL_\d+", label) for label in names):
         known["class_names"] = names
-    module = BlueFirst(network) if known.pop("blue_first", False) else network
-    return options.wrap(module, name, channels=channels, outputs="logits", origin=origin, **known)
+    return options.wrap(network, name, outputs="logits", origin=origin, **known)
 
 
 def _measure(processor: Any, channels: int) -> dict[str, Any]:
@@ -73,20 +77,17 @@ def _measure(processor: Any, channels: int) -> dict[str, Any]:
     pixels = processor(images=images, return_tensors="pt")["pixel_values"].double()
     height, width = pixels.shape[-2:]
     black, white, red = pixels[:, :, height // 2, width // 2]
-    blue_first = channels == 3 and bool(red[0] == black[0])
-    if blue_first:
-        black, white = black.flip(0), white.flip(0)
     std = 1 / (white - black)
     return {
         "mean": (-black * std).round(decimals=6).tolist(),
         "std": [float(f"{value:.6g}") for value in std.tolist()],
         "size": (height, width) if getattr(processor, "do_resize", True) else None,
-        "blue_first": blue_first,
+        "bgr": channels == 3 and bool(red[0] == black[0]),
     }
 
 
 @contextmanager
-def _quietly(name: str) -> Iterator[None]:
+def quietly(name: str) -> Iterator[None]:
     """Keep transformers' progress bars and reports off the terminal, and turn its failures into one message."""
     from transformers.utils import logging
 

@@ -7,6 +7,10 @@ from typing import Any
 from carom.errors import CaromError
 
 
+class Unavailable(CaromError):
+    """A model's files could not be had."""
+
+
 def fetch(source: str | Path, *filenames: str) -> Path | None:
     """The first of `filenames` that the folder or hub id has. A file in the cache is used without asking the hub."""
     if isinstance(source, Path):
@@ -25,12 +29,12 @@ def fetch(source: str | Path, *filenames: str) -> Path | None:
             except errors.RemoteEntryNotFoundError:
                 continue
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
-        raise CaromError(
+        raise Unavailable(
             f"{source} is neither a folder here nor a model that huggingface.co will serve. "
             "Check the spelling. For a private or gated model, run `hf auth login`."
         ) from None
     except Exception as error:  # the HTTP library's own errors come through unwrapped
-        raise CaromError(
+        raise Unavailable(
             f"{source} is not in the cache, and could not be downloaded from huggingface.co ({type(error).__name__}). "
             "Check the name and the network, or give a local folder or NAME(weights=FILE)."
         ) from error

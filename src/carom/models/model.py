@@ -29,6 +29,7 @@ class Model(nn.Module):
 
     `mean` and `std` are one number or one per channel, on the [0,1] scale. `size` is a side or (height, width).
     With `channels` set to 1 or 3, colour and grayscale images are converted as needed.
+    `bgr` gives the module blue, green and red, and `mean` and `std` are then in that order too.
     `outputs="auto"` recognises a final softmax or sigmoid. One logit becomes two classes.
     `head` is the index or key of the class scores, for a module with several outputs.
     `background` drops the first of 1001 outputs, as TensorFlow's ImageNet models need. Naming it "background" does too.
@@ -50,6 +51,7 @@ class Model(nn.Module):
         class_names: Sequence[str] | None = None,
         synsets: Sequence[str] | None = None,
         channels: int | None = None,
+        bgr: bool = False,
         outputs: Outputs = "auto",
         head: str | int | None = None,
         background: bool | None = None,
@@ -69,6 +71,7 @@ class Model(nn.Module):
         self.training = getattr(module, "training", False)  # A frozen TorchScript module has no mode.
         self.name = name or type(module).__name__
         self.size = as_size(size)
+        self.bgr = bgr
         self.outputs = outputs
         self.head = head
         if background is None and class_names and len(class_names) == 1001 and class_names[0].lower() == "background":
@@ -82,6 +85,8 @@ class Model(nn.Module):
         if channels and per_channel not in (1, channels):
             raise CaromError(f"{self.name} takes {channels} channel(s), but mean and std have {per_channel} values.")
         self.channels = channels or (per_channel if per_channel > 1 else None)
+        if bgr and self.channels not in (None, 3):
+            raise CaromError(f"{self.name} takes {self.channels} channel(s), but bgr is for 3. Leave it out.")
         device = next((parameter.device for parameter in module.parameters()), None)
         for key, values in zip(("mean", "std"), self.normalisation, strict=True):
             self.register_buffer(key, torch.tensor(values, device=device).view(-1, 1, 1), persistent=False)
@@ -100,6 +105,8 @@ class Model(nn.Module):
                 f"Images must be a float NCHW tensor in [0,1], not {images.dtype} of shape {tuple(images.shape)}."
             )
         images = resize(self._with_channels(images), self.size)
+        if self.bgr:
+            images = images.flip(1)
         if self.normalisation == NEUTRAL:
             images = images.clone()  # the module may edit its input in place
         else:
@@ -114,7 +121,7 @@ class Model(nn.Module):
         return images.to(weight.dtype)
 
     def _with_channels(self, images: Tensor) -> Tensor:
-        match images.shape[1], self.channels:
+        match images.shape[1], 3 if self.bgr else self.channels:
             case 1, 3:
                 return images.expand(-1, 3, -1, -1)
             case 3, 1:

@@ -17,7 +17,7 @@ from carom.models.weights import NORMALISER, State, load_weights
 Builder = Callable[[], nn.Module]
 
 # The options that `Model` takes under the same names.
-MODEL_SETTINGS = ("mean", "std", "size", "channels", "outputs", "head", "background", "batch")
+MODEL_SETTINGS = ("mean", "std", "size", "channels", "bgr", "outputs", "head", "background", "batch")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,9 @@ class ModelOptions:
     std: float | tuple[float, ...] | None = None
     size: int | tuple[int, ...] | None = None
     channels: int | None = None
+    bgr: bool | None = None
     names: str | None = None
+    prompt: str | None = None
     outputs: Outputs | None = None
     head: str | None = None
     background: bool | None = None
@@ -47,13 +49,19 @@ class ModelOptions:
             raise CaromError(f"classes is {self.classes}. Give the number of outputs, from 1 to 1000000.")
         if self.key is not None and self.weights is None:
             raise CaromError("key= chooses among the weights in a file. Add weights=FILE.")
+        if self.prompt is not None and "{}" not in self.prompt:
+            raise CaromError('prompt needs {} where the class name goes, as in prompt="a photo of a {}."')
         check_batch(self.batch)
         self.class_names()
 
     def class_names(self) -> list[str] | None:
-        """`names` is a list such as [cat,dog], or a text file with one name on each line."""
+        """`names` is a list such as [cat,dog], a text file with one name on each line, or `imagenet`."""
         if self.names is None:
             return None
+        if self.names == "imagenet":
+            from carom.models.from_timm import imagenet_classes
+
+            return imagenet_classes()["class_names"]
         if self.names.startswith("["):
             return [name.strip() for name in self.names.strip("[]").split(",")]
         try:
@@ -70,6 +78,8 @@ class ModelOptions:
 
     def wrap(self, module: nn.Module, name: str, **known: Any) -> Model:
         """Make the `Model`, with these options in place of what its source says."""
+        if self.prompt is not None:
+            raise CaromError(f"prompt= is for CLIP, and {name} is not that. Leave it out.")
         given = {key: getattr(self, key) for key in MODEL_SETTINGS}
         given["class_names"] = self.class_names()
         return Model(module, name=name, **known | {key: value for key, value in given.items() if value is not None})

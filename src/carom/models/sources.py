@@ -11,7 +11,7 @@ from carom import syntax
 from carom.errors import CaromError, suggest
 from carom.models import from_factory, papers
 from carom.models.checkpoints import checked
-from carom.models.hub import read_json, require
+from carom.models.hub import Unavailable, read_json, require
 from carom.models.options import Builder, ModelOptions
 
 _OPTIONS = re.compile(r"(.+?)(\(\s*(?:\w+\s*=.*)?\))", re.DOTALL)  # `model (1).onnx` has none
@@ -30,9 +30,7 @@ def locate(spec: str, **overrides: Any) -> Builder:
     if (path / "config.json").is_file():
         return _prepare_saved(path, options)
     if paper := papers.find(name):
-        if paper.timm is None or (options.weights or "").lower().endswith(".npy"):
-            return _source("from_tensorflow").locate(paper, options)
-        return _prepare_timm(paper.timm, options)
+        return _locate_paper(paper, options)
     if name.lower().startswith("torchvision:"):
         return _source("from_torchvision").locate(name, options)
     if name.startswith(("hf-hub:", "hf_hub:")):
@@ -54,6 +52,15 @@ def locate(spec: str, **overrides: Any) -> Builder:
     if "/" in name.removeprefix("timm/"):
         return _prepare_saved(path if path.is_dir() else name, options)
     return _prepare_timm(name.removeprefix("timm/"), options)
+
+
+def _locate_paper(paper: papers.PaperModel, options: ModelOptions) -> Builder:
+    try:
+        if paper.timm is None or (options.weights or "").lower().endswith(".npy"):
+            return _source("from_tensorflow").locate(paper, options)
+        return _prepare_timm(paper.timm, options)
+    except Unavailable as error:
+        raise Unavailable(f"{error} A study can run without the papers' models: add --stand-ins.") from error
 
 
 def _source(module: str) -> ModuleType:
@@ -90,4 +97,6 @@ def _prepare_saved(source: str | Path, options: ModelOptions) -> Builder:
     config = read_json(require(source, "config.json"))
     if "architecture" in config:
         return _source("from_timm").locate_saved(source, config, options)
+    if config.get("architectures") == ["CLIPModel"]:
+        return _source("from_clip").locate(source, options)
     return _source("from_transformers").locate(source, config, options)
