@@ -44,45 +44,61 @@ def ahead(items: Iterable[T]) -> Iterator[T]:
     yield from waiting
 
 
+def _agree_on_prefix(store: distributed.Store, rank: int, count: int) -> str:
+    """A prefix for keys that no earlier start of these workers has used.
+
+    The store outlives workers that torchrun restarts, so whatever it holds may be stale. Each follower therefore asks
+    under a name that it has just made up, and trusts only the answer to that name. The answer is the leader's own
+    new name, which is the prefix.
+    """
+    name = uuid.uuid4().hex
+    if rank != 0:
+        store.set(f"carom/asks/{rank}", name)
+        _wait(lambda: store.check([f"carom/answers/{name}"]))
+        prefix = store.get(f"carom/answers/{name}").decode()
+        store.add(f"{prefix}/joined", 1)
+        return prefix
+
+    def answer_until_all_have_joined() -> bool:
+        for follower in range(1, count):
+            if store.check([f"carom/asks/{follower}"]):
+                asker = store.get(f"carom/asks/{follower}").decode()
+                store.set(f"carom/answers/{asker}", name)
+        return store.add(f"{name}/joined", 0) == count - 1
+
+    _wait(answer_until_all_have_joined)
+    return name
+
+
 class Worker:
     def __init__(self, device: str | None = None, batch_size: int | None = None, progress: Progress | None = None):
         if batch_size is not None and batch_size < 1:
             raise CaromError(f"The batch size must be at least 1, not {batch_size}.")
-        self.device, self.batch_size, self._progress = pick_device(device), batch_size, progress
-        self.rank, self.count, self._steps = 0, 1, 0
+        self.device = pick_device(device)
+        self.batch_size = batch_size
+        self.rank = 0
+        self.count = 1
+        self._progress = progress
+        self._counters = 0
         self._store: distributed.Store | None = None
         if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1:
             if self.device.type == "cuda" and ":" not in str(device):
                 self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
                 torch.cuda.set_device(self.device)
-            self._join()
-
-    def _join(self) -> None:
-        store, self.rank, self.count = next(distributed.rendezvous("env://"))
-        # The store outlives restarted workers, so they agree on a fresh prefix: each asks under a name never used.
-        name = uuid.uuid4().hex
-        store.set(f"carom/asks/{self.rank}", name)
-
-        def answer() -> bool:
-            for rank in range(self.count):
-                if store.check([f"carom/asks/{rank}"]):
-                    store.set(f"carom/answers/{store.get(f'carom/asks/{rank}').decode()}", name)
-            return store.add(f"{name}/joined", 0) == self.count - 1
-
-        _wait(answer if self.leads else lambda: store.check([f"carom/answers/{name}"]))
-        prefix = name if self.leads else store.get(f"carom/answers/{name}").decode()
-        store.add(f"{prefix}/joined", int(not self.leads))
-        self._store = distributed.PrefixStore(prefix, store)
+            store, self.rank, self.count = next(distributed.rendezvous("env://"))
+            self._store = distributed.PrefixStore(_agree_on_prefix(store, self.rank, self.count), store)
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """The leader holds the lock, and writes every file that is not part of a unit."""
         return self.rank == 0
 
     def _counter(self) -> Callable[[int], int]:
         """A new counter that all workers add to. They must ask for counters in the same order."""
-        self._steps += 1
-        store, key, total = self._store, str(self._steps), 0
+        self._counters += 1
+        key = str(self._counters)
+        store = self._store
+        total = 0
 
         def add(amount: int) -> int:
             nonlocal total
@@ -96,15 +112,15 @@ class Worker:
         arrive(1)
         _wait(lambda: arrive(0) == self.count)
 
-    def lead(self, action: Callable[[], object]) -> None:
+    def on_leader(self, action: Callable[[], object]) -> None:
         """Wait for all workers, then have the leader act while the others wait."""
         self._meet()
-        if self.leads:
+        if self.is_leader:
             action()
         self._meet()
 
-    def lead_each(self, action: Callable[[T], object], items: Iterable[T]) -> None:
-        self.lead(lambda: list(map(action, items)))
+    def on_leader_for_each(self, action: Callable[[T], object], items: Iterable[T]) -> None:
+        self.on_leader(lambda: list(map(action, items)))
 
     def share(self, units: Iterable[T]) -> Iterator[T]:
         """This worker's part of a sequence that all workers list alike."""
@@ -113,19 +129,20 @@ class Worker:
     @contextmanager
     def holding(self, path: Path) -> Iterator[None]:
         with ExitStack() as stack:
-            self.lead(lambda: stack.enter_context(locked(path)))
+            self.on_leader(lambda: stack.enter_context(locked(path)))
             yield
 
     def stage(self, description: str, amount: int) -> Callable[[int], None]:
         """Start a stage in which this worker has `amount` to do. Returns the function that reports work done."""
-        total, done = self._counter(), self._counter()
+        total = self._counter()
+        done = self._counter()
         total(amount)
         self._meet()
         whole = total(0)
 
         def advance(amount: int) -> None:
             so_far = done(amount)
-            if self._progress and self.leads and whole:
+            if self._progress and self.is_leader and whole:
                 self._progress(description, so_far, whole)
 
         advance(0)

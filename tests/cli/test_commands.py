@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import carom
 import tiny
 from carom.runs.sources import normalised
 from carom.store.folder import RunFolder
@@ -29,6 +30,7 @@ def test_the_table_shows_each_victim_as_typed(run, cli, tmp_path):
     assert f"{CNN} *" in outcome.out
     assert f"{strange}:other_cnn" in outcome.out
     assert "Transfer mean" in outcome.out
+    assert "carom audit" in outcome.out
     assert "model-labelled" in outcome.out
     assert RunFolder(tmp_path / "out").results().attack.name == "fast"
     assert "jpeg(quality=" in cli("evaluate", tmp_path / "out", "--victim", f"jpeg+{OTHER}").out
@@ -48,6 +50,32 @@ def test_options_reach_the_run(run, tmp_path):
     assert "mean=(0.4, 0.5, 0.6) std=(0.25,)" in results.surrogates[1].behaviour
     assert "logit" in str(results.attack.settings).lower()
     assert pixels(tmp_path / "out/adversarial/00.png").shape == (16, 24, 3)
+
+
+def test_evaluate_remembers_mean_and_std(run, cli, tmp_path):
+    run("--attack", "FGSM", "--mean", "0.4,0.5,0.6", "--std", "0.25", "--victim", f"{CNN}(std=2)")
+    cli("evaluate", tmp_path / "out", "--victim", CNN, "--victim", f"jpeg(quality=50)+{OTHER}")
+    cli("evaluate", tmp_path / "out", "--victim", OTHER, "--mean", "0.1")
+    victims = RunFolder(tmp_path / "out").results().victims
+    assert (victims[CNN].clean_accuracy, victims[CNN].white_box) == (1, True)
+    assert victims[f"jpeg(quality=50)+{OTHER}"].behaviour.endswith("mean=(0.4, 0.5, 0.6) std=(0.25,)")
+    assert victims[OTHER].behaviour.endswith("mean=(0.1,) std=(0.25,)")
+
+
+def test_verbose_shows_the_log_before_or_after_the_command(run, cli, tmp_path):
+    run("--attack", "FGSM", "--victim", OTHER)
+    command = ["evaluate", tmp_path / "out", "--victim", OTHER]
+    for arguments in (["-v", *command], [*command, "-v"], command):
+        RunFolder(tmp_path / "out").victim_file(OTHER).unlink()
+        assert ("is scored again" in cli(*arguments).error) == ("-v" in arguments)
+
+
+def test_running_out_of_memory_on_mps_names_the_batch_size(run, monkeypatch):
+    def fail(*arguments, **options):
+        raise RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")
+
+    monkeypatch.setattr(carom.Attack, "craft", fail)
+    assert "smaller --batch-size" in run().error
 
 
 def test_mean_and_std_go_only_to_the_users_own_models():
@@ -70,7 +98,7 @@ def test_mean_and_std_go_only_to_the_users_own_models():
         (["--victim", f"{CNN}n"], "Did you mean cnn"),
         (["--target", "10"], "0..9"),
         (["--target", "data"], "no target"),
-        (["--weights", "1,2"], "one positive weight"),
+        (["--weights", "1,2"], "2 weights for 1"),
         (["--size", "0"], "size"),
         (["--limit", "0"], "limit"),
         (["--device", "abacus"], "abacus"),

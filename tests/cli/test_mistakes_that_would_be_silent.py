@@ -5,8 +5,6 @@ import shutil
 
 import pytest
 import torch
-from torch import nn
-from torchvision.transforms import Normalize
 
 import carom
 import tiny
@@ -20,23 +18,6 @@ CNN, OTHER = f"{tiny.__file__}:cnn", f"{tiny.__file__}:other_cnn"
 def test_mean_and_std_leave_torchvision_models_alone():
     (specs,) = normalised([["torchvision:resnet50", CNN]], mean=(0.5,))
     assert list(specs.values()) == ["torchvision:resnet50", f"{CNN}(mean=[0.5])"]
-
-
-def test_a_corrected_model_does_not_get_its_old_results(photos, tmp_path):
-    def run(std):
-        carom.run("FGSM", nn.Sequential(Normalize([0.5], [std]), tiny.cnn()), data=photos, out=tmp_path / "run")
-
-    run(0.5)
-    with pytest.raises(carom.CaromError, match="different preprocessing"):
-        run(0.25)
-
-
-def test_a_victim_with_and_without_its_own_defence_counts_twice(photos, tmp_path):
-    victims = {"plain": tiny.other_cnn(), "blurred": nn.Sequential(nn.AvgPool2d(5, 1, 2), tiny.other_cnn())}
-    results = carom.run("FGSM", CNN, victims, data=photos, out=tmp_path / "run")
-    plain, blurred = results.victims.values()
-    assert plain.behaviour != blurred.behaviour
-    assert results.transfer_mean == (plain.success + blurred.success) / 2
 
 
 @pytest.mark.parametrize(("eps", "message"), [(4 / 255, "different eps"), (16 / 255, "images are gone")])

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+import carom
 import tiny
 from carom.cli import main
 
@@ -89,7 +90,8 @@ def torchrun(*arguments, restarts=0):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--max-restarts={restarts}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [sys.executable, *launcher, *loopback, "-m", "carom", *map(str, arguments)]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(tiny.__file__).parent)}
+    imports = os.pathsep.join(str(Path(module.__file__).parents[up]) for module, up in ((tiny, 0), (carom, 1)))
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": imports}
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
     assert done.returncode == 0, done.stderr
     return done

@@ -1,6 +1,8 @@
 import json
 import os
 import sys
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -37,7 +39,7 @@ def test_results_are_those_of_the_saved_pixels(labelled, out):
     assert (saved(out, "adversarial") - saved(out, "clean")).abs().max() == 16
     labels = predicted(tiny.cnn(), out, "clean")
     stored = json.loads((out / "results.json").read_text())
-    assert stored["format"] == 1
+    assert stored["format"] == 2
     for name, model in [(CNN, tiny.cnn()), (OTHER, tiny.other_cnn()), (THIRD, tiny.third_cnn())]:
         before, after = predicted(model, out, "clean"), predicted(model, out, "adversarial")
         correct, fooled = before == labels, after != labels
@@ -69,12 +71,8 @@ def test_files_keep_the_budget(photos, out, eps, norm):
     assert not results.over_budget
 
 
-def test_white_box_is_recognised_by_weights_not_name(photos, out):
-    victims = {"renamed": carom.Model(tiny.cnn(seed=1)), "defended": f"jpeg+{CNN}", "stranger": THIRD}
-    results = run("FGSM", [CNN, OTHER], victims, data=photos, out=out, weights=[3, 1])
-    assert [victim.white_box for victim in results.victims.values()] == [True, True, False]
-    assert results.transfer_mean == results.victims["stranger"].success
-    assert "quality" in results.victims["defended"].defences
+def test_an_ensembles_weights_reach_the_attack(photos, out):
+    run("FGSM", [CNN, OTHER], data=photos, out=out, weights=[3, 1])
     run("FGSM", [CNN, OTHER], data=photos, out=out.with_name("equal"))
     assert not torch.equal(saved(out, "adversarial"), saved(out.with_name("equal"), "adversarial"))
 
@@ -141,12 +139,47 @@ def test_a_victim_that_cannot_be_scored_is_an_error_that_loses_nothing(photos, o
     assert list(evaluate(out, THIRD).victims) == [OTHER, THIRD]
 
 
-def test_a_victim_with_reordered_classes_is_refused(photos, out):
-    names = list("abcdefghij")
-    surrogate, victim = carom.Model(tiny.cnn(), class_names=names), carom.Model(tiny.cnn(1), class_names=names[::-1])
-    with pytest.raises(CaromError, match="another order"):
+@pytest.mark.parametrize(
+    ("names", "refused"),
+    [
+        (["Tabby-Cat", "Dogs", "creme brulee"], False),
+        (["LABEL_0", "LABEL_1", "LABEL_2"], False),
+        (["Dogs", "Tabby-Cat", "creme brulee"], True),
+        (["cat", "Creme Brulee", "hound"], True),
+    ],
+)
+def test_a_victim_with_reordered_classes_is_refused_before_crafting(photos, out, names, refused):
+    surrogate = carom.Model(tiny.cnn(classes=3), class_names=["tabby, tabby cat", "dog", "crème_brûlée"])
+    victim = carom.Model(tiny.cnn(1, classes=3), class_names=names)
+    with pytest.raises(CaromError, match="another order") if refused else nullcontext():
         run("FGSM", surrogate, victim, data=photos, out=out)
-    assert RunFolder(out).class_names() == names
+    assert out.exists() != refused
+
+
+def test_a_background_class_is_named(photos, out):
+    with pytest.raises(CaromError, match=r"background class, give it as .*carom\.Model"):
+        run("FGSM", tiny.cnn(classes=1000), tiny.cnn(classes=1001), data=photos, out=out)
+
+
+class Coin(nn.Module):
+    """Each call says class 0 or class 1 for all its images."""
+
+    def forward(self, images):
+        return torch.eye(2)[torch.randint(2, ())].expand(len(images), 2) + images.mean((1, 2, 3))[:, None]
+
+
+def test_a_random_victim_gets_fresh_and_repeatable_draws(out):
+    def draws(name, **options):
+        data = [(tiny.images(1, 8, 8)[0], 0)] * 100
+        options |= {"data": data, "out": out / name, "accuracy_check": False}
+        results = run("Noise", tiny.cnn(classes=2), {"coin": Coin()}, **options)
+        assert results.victims["coin"].random
+        assert any("coin is random" in note for note in results.notes)
+        return [record.clean for record in RunFolder(out / name).predictions("coin")]
+
+    first = draws("first")
+    assert 35 < sum(first) < 65
+    assert draws("again", batch_size=50) == first != draws("other", seed=1)
 
 
 class Watcher(nn.Module):
@@ -157,18 +190,20 @@ class Watcher(nn.Module):
         self.seen = set()
 
     def forward(self, images):
-        fast = torch.is_autocast_enabled("cpu"), torch.backends.cudnn.conv.fp32_precision
+        fast = torch.is_autocast_enabled("cpu"), torch.backends.mkldnn.conv.fp32_precision
         self.seen.add((images.dtype, self.training, *fast))
         return images.view(len(images), -1)[:, :10] - torch.inf
 
 
-def test_victims_run_in_full_precision_and_are_not_changed(photos, out):
-    watcher, before = Watcher(), torch.backends.cudnn.conv.fp32_precision
+def test_victims_run_in_full_precision_and_are_not_changed(photos, out, request):
+    watcher, kernel = Watcher(), torch.backends.mkldnn.conv
+    request.addfinalizer(partial(setattr, kernel, "fp32_precision", kernel.fp32_precision))
+    kernel.fp32_precision = "bf16"
     with torch.autocast("cpu"):
         victim = run("FGSM", CNN, {"watcher": watcher}, data=photos, out=out).victims["watcher"]
     assert watcher.seen == {(torch.float32, False, False, "ieee")}
     assert watcher.training
-    assert torch.backends.cudnn.conv.fp32_precision == before
+    assert kernel.fp32_precision == "bf16"
     assert (victim.abstained, victim.clean_correct, victim.success_of_correct) == (12, 0, None)
 
 

@@ -31,9 +31,9 @@ def work(monkeypatch):
         counts["load", spec] += 1
         return load(spec)
 
-    def predicting(self, images, classes):
+    def predicting(self, images, *arguments):
         counts["predict", self.name] += len(images)
-        return predict(self, images, classes)
+        return predict(self, images, *arguments)
 
     monkeypatch.setattr(sources, "load_model", loading)
     monkeypatch.setattr(classifiers.Classifier, "predict", predicting)
@@ -54,7 +54,7 @@ def test_nothing_is_done_twice(go, work):
     folder = go(seeds=[0, 1])
     runs = list((folder.path / "cells").iterdir())
     assert (len(folder.results()), len(runs)) == (12, 8)
-    assert (work["load", THIRD], work["predict", THIRD]) == (1, 12 * (8 + 1))
+    assert (work["load", THIRD], work["predict", THIRD]) == (2, 1 + 12 * (8 + 1))  # one image is tried before crafting
     assert len({(path / "clean/00.png").stat().st_ino for path in runs}) == 1
 
 
@@ -64,9 +64,18 @@ def test_a_study_grows_into_what_it_would_have_been(go, work):
     work.clear()
     more = {"attacks": [*GRID["attacks"], "NI"], "seeds": [0, 1], "victims": [OTHER, THIRD, CNN]}
     grown = go(**more)
-    assert work["predict", THIRD] == 12 * (12 - 4)
+    assert work["predict", THIRD] == 1 + 12 * (12 - 4)
     assert before.items() <= snapshot(grown.path).items()
     assert contents(grown.path) == contents(go("at once", **more).path)
+
+
+def test_a_shrunk_study_forgets_what_was_dropped(go):
+    go()
+    folder = go(attacks=["MI"], surrogates=[CNN], victims=[THIRD])
+    ((cell, results),) = folder.results()
+    assert (cell.attack, list(results.victims)) == ("MI", [THIRD])
+    assert results.transfer_mean == results.victims[THIRD].success
+    assert not any(OTHER in note for note in results.notes)
 
 
 @pytest.mark.parametrize("change", [{"eps": "8/255"}, {"limit": 6}, {"attacks": ["PGD"]}])

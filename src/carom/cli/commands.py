@@ -30,18 +30,23 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+    verbose: o.Verbose = False,
 ) -> None:
     pass
 
 
 @app.command()
-def demo(out: Annotated[Path, typer.Option(help="The output folder.")] = Path("runs/demo")) -> None:
+def demo(
+    out: Annotated[Path, typer.Option(help="The output folder.")] = Path("runs/demo"),
+    device: o.Device = None,
+    verbose: o.Verbose = False,
+) -> None:
     """Compare three attacks on a few photographs, and write a report."""
     from carom.demo import run_demo
     from carom.studies.folder import StudyFolder
 
     with output.progress() as progress:
-        page = run_demo(out, progress=progress)
+        page = run_demo(out, device=device, progress=progress)
     output.print_study(StudyFolder(out))
     output.say(f"Report: {page}")
 
@@ -76,6 +81,7 @@ def run(
     batch_size: o.BatchSize = None,
     device: o.Device = None,
     imports: o.Imports = None,
+    verbose: o.Verbose = False,
 ) -> None:
     """Craft adversarial images on a surrogate, and score them on victims."""
     budget = {"eps": o.read("eps", eps, float), "alpha": o.read("alpha", alpha, float)}
@@ -126,6 +132,7 @@ def evaluate(
     batch_size: o.BatchSize = None,
     device: o.Device = None,
     imports: o.Imports = None,
+    verbose: o.Verbose = False,
 ) -> None:
     """Add victims to a run, or score another tool's images."""
     if clean is None and (out or surrogate or limit or eps or targeted or target or label_base or norm != "linf"):
@@ -175,6 +182,7 @@ def study(
     batch_size: o.BatchSize = None,
     device: o.Device = None,
     imports: o.Imports = None,
+    verbose: o.Verbose = False,
 ) -> None:
     """Run a grid of attacks, surrogates, victims and seeds."""
     o.import_all(imports)
@@ -195,7 +203,7 @@ def study(
             device=device,
             progress=progress,
         )
-        output.print_cast(planned.index)
+        output.print_roles(planned.index)
         if dry_run:
             return output.print_estimate(estimate(planned))
         folder = planned.run()
@@ -208,6 +216,7 @@ def report(
     grad_cam: Annotated[
         list[str] | None, o.option("Draw Grad-CAM for this model; repeat for several.", None, metavar="MODEL")
     ] = None,
+    verbose: o.Verbose = False,
 ) -> None:
     """Write one HTML page, with tables and figures to export."""
     from carom.report.page import write_report
@@ -216,7 +225,7 @@ def report(
 
 
 @app.command("list")
-def list_parts(imports: o.Imports = None) -> None:
+def list_parts(imports: o.Imports = None, verbose: o.Verbose = False) -> None:
     """Show the attack parts, defences, models and shipped studies."""
     from carom.cli.listing import print_listing
 

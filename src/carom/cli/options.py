@@ -1,5 +1,6 @@
 """Options that several commands share, and reading their text."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,7 +14,19 @@ def option(text: str, panel: str | None, *names: str, metavar: str | None = None
     return Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
 
 
-DATA, ATTACK, MODELS, MACHINE = "Data", "Attack", "Models", "Machine"
+def _show_log(asked: bool) -> None:
+    if asked:
+        logging.getLogger("carom").setLevel(logging.INFO)
+
+
+DATA = "Data"
+ATTACK = "Attack"
+MODELS = "Models"
+MACHINE = "Machine"
+
+Verbose = Annotated[
+    bool, Option("--verbose", "-v", callback=_show_log, is_eager=True, help="Say what is tried and dropped, and why.")
+]
 
 Data = Annotated[Path, option("A folder of images: plain, in class folders, or with a CSV of labels.", DATA)]
 Out = Annotated[Path, option("The output folder. Repeating a command continues where it stopped.", DATA)]

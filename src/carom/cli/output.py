@@ -17,7 +17,7 @@ from rich.table import Column, Table
 
 if TYPE_CHECKING:
     from carom import distributed
-    from carom.store.schema import Interval, Results
+    from carom.store.schema import Interval, Results, VictimResult
     from carom.studies.estimate import Estimate
     from carom.studies.folder import StudyFolder
     from carom.studies.schema import StudyIndex
@@ -61,13 +61,15 @@ def progress() -> Iterator["distributed.Progress"]:
 
     def show(description: str, done: int, total: int) -> None:
         nonlocal logged
-        if is_new := description not in tasks:
+        is_new = description not in tasks
+        if is_new:
             tasks[description] = bars.add_task(description, total=total)
             if console.is_terminal:
                 bars.start()
         bars.update(tasks[description], completed=done)
         if not console.is_terminal and (is_new or time.monotonic() - logged > _LOG_SECONDS):
-            logged, left = time.monotonic(), bars.tasks[-1].time_remaining
+            logged = time.monotonic()
+            left = bars.tasks[-1].time_remaining
             console.print(f"{description}: {done / total:.0%}" + (f", about {_duration(left)} left" if left else ""))
 
     try:
@@ -92,8 +94,21 @@ def _percent(rate: float | None, interval: "Interval | None" = None) -> str:
     return f"{100 * rate:.1f}" + (f" ({100 * interval[0]:.0f}-{100 * interval[1]:.0f})" if interval else "")
 
 
+def _mark(victim: "VictimResult") -> str:
+    return "*" if victim.white_box else "~" if victim.grey_box else ""
+
+
+def _details(victim: "VictimResult") -> list[str]:
+    """What the victim's name leaves unsaid."""
+    details = [victim.defences] if victim.defences else []
+    if victim.spec and victim.spec != victim.name:
+        details.append(victim.spec)
+    return details
+
+
 def print_run(results: "Results", folder: Path) -> None:
-    attack, distortion = results.attack, results.distortion
+    attack = results.attack
+    distortion = results.distortion
     budget = f"Linf {results.eps * 255:.4g}/255" if results.norm == "linf" else f"L2 {results.eps:g}"
     goal = "untargeted" if results.target is None else f"targeted ({results.target})"
     if attack:
@@ -104,6 +119,8 @@ def print_run(results: "Results", folder: Path) -> None:
         say(f"Cost: {results.gradients:g} gradients per image, {_duration(results.seconds)} in all on {machine}")
     else:
         say(f"Another tool's images: {results.n} images, {budget}, {goal}", "bold")
+    if results.flagged:
+        say(f"No usable gradient for {len(results.flagged)} of {results.n} images: success is understated.", "bold red")
     say(f"Data: {results.data.source} ({results.data.layout})")
     quality = f", PSNR {distortion.psnr:.1f} dB" if distortion.psnr else ""
     quality += f", SSIM {distortion.ssim:.3f}" if distortion.ssim else ""
@@ -113,7 +130,7 @@ def print_run(results: "Results", folder: Path) -> None:
         table = _table(["Victim"], "Clean accuracy %", f"{success} % (95%)", "Of correct % (95%)")
         for name, victim in results.victims.items():
             table.add_row(
-                name + " *" * victim.white_box + (f"\n  {victim.defences}" if victim.defences else ""),
+                "\n  ".join([f"{name} {_mark(victim)}".rstrip(), *_details(victim)]),
                 _percent(victim.clean_accuracy),
                 _percent(victim.success, victim.success_interval),
                 _percent(victim.success_of_correct, victim.success_of_correct_interval),
@@ -125,14 +142,26 @@ def print_run(results: "Results", folder: Path) -> None:
 
 
 def _print_footer(runs: list["Results"], folder: Path) -> None:
-    if any(victim.white_box for results in runs for victim in results.victims.values()):
-        say("* White-box: it has a surrogate's weights, so it is left out of the transfer mean.")
+    victims = [victim for results in runs for victim in results.victims.values()]
+    if any(victim.white_box for victim in victims):
+        say("* White-box: it is a surrogate, so it is left out of the transfer mean.")
+    if any(victim.grey_box for victim in victims):
+        say(
+            "~ Grey-box: it has a surrogate's weights, but also a defence, preprocessing or model that the attack did "
+            "not see. It is left out of the transfer mean."
+        )
+    if any(victim.white_box or victim.grey_box for victim in victims):
+        say("One attack does not show how robust such a model is. For that: carom audit --model MODEL")
+    fallbacks = [f"Crafting: {note}" for results in runs for note in results.fallbacks]
+    fallbacks += [f"Scoring: {note}" for victim in victims for note in victim.fallbacks]
+    for note in dict.fromkeys(fallbacks):
+        say(note, "dim")
     for note in dict.fromkeys(note for results in runs for note in results.notes):
         say(f"Note: {note}", "yellow")
     say(f"Saved in {folder}. For a page with figures: carom report {shlex.quote(str(folder))}")
 
 
-def print_cast(index: "StudyIndex") -> None:
+def print_roles(index: "StudyIndex") -> None:
     say(index.title, "bold")
     for role, name in {model.role: model.name for model in index.surrogates + index.victims if model.stand_in}.items():
         say(f"{name} is used in place of {role}.")
@@ -147,10 +176,22 @@ def print_estimate(estimate: "Estimate") -> None:
     say(f"Disk:      about {filesize.decimal(estimate.disk)}")
 
 
-def print_study(folder: "StudyFolder") -> None:
-    from carom.store.summary import transfer_mean
+def _study_row(attack: str, seeds: list["Results"], specs: list[str]) -> list[str]:
+    first = seeds[0]
+    if first.target is not None:
+        attack += " (targeted)"
+    flagged = max(len(run.flagged) for run in seeds)
+    if flagged:
+        attack += f" (no gradient for {flagged} of {first.n})"
+    rms = 255 * fmean(run.distortion.rms for run in seeds)
+    rates = [_percent(fmean(run.victims[spec].success for run in seeds)) + _mark(first.victims[spec]) for spec in specs]
+    means = [run.transfer_mean for run in seeds if run.transfer_mean is not None]
+    return [attack, f"{first.gradients:g}", f"{rms:.1f}", *rates, _percent(fmean(means) if means else None)]
 
-    index, cells = folder.index(), folder.results()
+
+def print_study(folder: "StudyFolder") -> None:
+    index = folder.index()
+    cells = folder.results()
     rows: dict[str, dict[str, list[Results]]] = {}
     for cell, results in cells:
         rows.setdefault(cell.surrogate, {}).setdefault(cell.attack, []).append(results)
@@ -159,16 +200,7 @@ def print_study(folder: "StudyFolder") -> None:
     for surrogate, attacks in rows.items():
         table = _table(["Attack"], "Gradients", "RMS/255", *numbers, "Transfer")
         for attack, seeds in attacks.items():
-            rates = [
-                _percent(fmean(run.victims[spec].success for run in seeds)) + "*" * seeds[0].victims[spec].white_box
-                for spec in specs
-            ]
-            means = [mean for run in seeds if (mean := transfer_mean(map(run.victims.__getitem__, specs))) is not None]
-            rms = 255 * fmean(run.distortion.rms for run in seeds)
-            attack += " (targeted)" * (seeds[0].target is not None)
-            table.add_row(
-                attack, f"{seeds[0].gradients:g}", f"{rms:.1f}", *rates, _percent(fmean(means) if means else None)
-            )
+            table.add_row(*_study_row(attack, seeds, specs))
         say(f"\nSuccess % from {surrogate}: {seeds[0].n} images, mean of {len(seeds)} seed(s)", "bold")
         say(table)
     for number, victim in zip(numbers, index.victims, strict=True):

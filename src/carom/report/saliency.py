@@ -16,6 +16,7 @@ from carom.report.attention import grad_cam, may_load
 from carom.report.gallery import Example, Gallery
 from carom.report.pictures import spread, thumbnail
 from carom.runs.sources import behaviour
+from carom.store.identity import preprocessing
 from carom.store.schema import SurrogateInfo, VictimInfo
 
 KEEP = 0.9  # NGI's default share of pixels that the mask keeps
@@ -67,7 +68,8 @@ def explain(gallery: Gallery, named: Sequence[str]) -> Saliency:
 
 def _load(spec: str, scored: SurrogateInfo | VictimInfo | None) -> nn.Module:
     model = load_model(spec)
-    if scored and (weights_digest(model) != scored.digest or behaviour(model) != scored.behaviour):
+    same_preprocessing = scored and preprocessing(behaviour(model)) == preprocessing(scored.behaviour)
+    if scored and not (same_preprocessing and weights_digest(model) == scored.digest):
         raise CaromError(f"its weights or preprocessing are not those that were scored as {scored.spec}")
     return model
 

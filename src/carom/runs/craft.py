@@ -10,34 +10,35 @@ from carom.store.folder import RunFolder
 from carom.store.schema import ImageRecord
 from carom.store.summary import summarise
 
-# For each size and channel count, a folder that holds the data's clean images.
-Twins = dict[tuple[tuple[int, int] | None, int], RunFolder]
+# For each size and channel count, a folder that holds the data's clean images. Other folders link to its files.
+CleanFolders = dict[tuple[tuple[int, int] | None, int], RunFolder]
 
 
-def craft(jobs: Sequence[Job], worker: Worker, description: str, twins: Twins | None = None) -> None:
+def craft(jobs: Sequence[Job], worker: Worker, description: str, clean_folders: CleanFolders | None = None) -> None:
     """Do what is left of `jobs`, which share their data. The caller holds their folders."""
-    twins = {} if twins is None else twins
-    worker.lead_each(Job.begin, jobs)
+    clean_folders = {} if clean_folders is None else clean_folders
+    worker.on_leader_for_each(Job.begin, jobs)
     for job in jobs:
         job.adopt()
-        twins.setdefault((job.manifest.size, job.manifest.channels), job.folder)
+        clean_folders.setdefault((job.manifest.size, job.manifest.channels), job.folder)
     unfinished = [job for job in jobs if not job.folder.results_file.exists()]
     units = worker.share((job, number, unit) for job in unfinished for number, unit in enumerate(job.units()))
-    left = [(job, number, unit) for job, number, unit in units if not job.scratch.has(STAGE, number)]
+    left = [(job, number, unit) for job, number, unit in units if not job.is_done(number, unit)]
     advance = worker.stage(description, sum(len(unit) * job.work_per_image for job, _, unit in left))
 
     with ThreadPoolExecutor(jobs[0].task.inputs.readers) as readers, ThreadPoolExecutor(THREADS) as writers:
+        reads = ((job, number, unit, readers.map(job.read, unit)) for job, number, unit in left)
         writing: Future[None] | None = None
-        for job, number, unit, images in ahead((*work, readers.map(work[0].read, work[2])) for work in left):
-            records, items = job.make(unit, images, advance)
+        for job, number, unit, images in ahead(reads):
+            records, pairs = job.make(unit, images, advance)
             if writing:
                 writing.result()
-            twin = twins[job.manifest.size, job.manifest.channels]
-            saves = writers.map(partial(job.save, twin=None if twin == job.folder else twin), items)
+            clean_folder = clean_folders[job.manifest.size, job.manifest.channels]
+            saves = writers.map(partial(job.save, clean_folder=clean_folder), pairs)
             writing = writers.submit(_commit, job, number, records, saves)
         if writing:
             writing.result()
-    worker.lead_each(_finish, jobs)
+    worker.on_leader_for_each(_finish, jobs)
 
 
 def _commit(job: Job, number: int, records: list[ImageRecord], saves: Iterable[None]) -> None:

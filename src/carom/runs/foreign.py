@@ -13,7 +13,7 @@ from carom.errors import CaromError
 from carom.runs.job import Job
 from carom.runs.task import DataSource, Inputs, Target, Task
 from carom.store.folder import RunFolder
-from carom.store.schema import Norm, SurrogateInfo
+from carom.store.schema import Norm
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class ForeignJob(Job):
         eps: float,
         norm: Norm,
         target: Target,
-        surrogates: list[SurrogateInfo],
+        has_surrogates: bool,
     ) -> None:
         if target == "random":
             raise CaromError(
@@ -63,8 +63,8 @@ class ForeignJob(Job):
             raise CaromError(f"eps={eps:g} is out of range: pixels are in [0,1], so write 16 grey levels as 16/255.")
         self.foreign = foreign
         data = task.info.model_copy(update={"digest": f"{task.info.digest} {foreign.data.digest()}"})
-        settings = {"eps": eps, "norm": norm, "target": target, "surrogates": surrogates, "data": data}
-        super().__init__(folder, task, worker, **settings, attack=None, size=None, precision="unknown")
+        settings = {"eps": eps, "norm": norm, "target": target, "data": data}
+        super().__init__(folder, task, worker, has_surrogates, **settings, attack=None, size=None, precision="unknown")
 
     def read(self, index: int) -> tuple[Tensor, Tensor] | str:
         position = self.foreign.index_of.get(self.task.data.samples[index].id)

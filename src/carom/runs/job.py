@@ -6,57 +6,69 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from statistics import fmean
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from carom.attacks.attack import Attack
 from carom.attacks.rounding import quantise
-from carom.data.images import encode_png
+from carom.data.images import encode_png, read_image
 from carom.distributed import Worker
-from carom.engine.hardware import resolve_precision
-from carom.errors import CaromError
-from carom.runs import pixels
+from carom.engine.hardware import chunk_size, resolve_precision
+from carom.runs import pixels, resuming
+from carom.runs.probes import Probes, choose_probes, make_probes, probe_count, spread
+from carom.runs.sources import is_own
 from carom.runs.task import Target, Task
 from carom.store.files import Scratch
-from carom.store.folder import RunFolder
-from carom.store.schema import ABSTAINED, AttackInfo, ImageRecord, Manifest
+from carom.store.folder import RunFolder, is_whole_png
+from carom.store.schema import ABSTAINED, FORMAT, AttackInfo, ImageRecord, Manifest
+from carom.store.summary import derived
 
 STAGE = "images"
 
-_UNIT = {"cpu": 8, "mps": 16, "cuda": 32}
+_SMALLEST_UNIT = {"cpu": 8, "mps": 16, "cuda": 32}
+_FEWEST_UNITS = 8  # Larger units must still leave something to resume from, and to share among workers.
+_REPEATED_PIXELS = 0.9  # Another surrogate gets about half of them right by chance.
 _LIBRARIES = ("carom", "torch", "torchvision", "timm", "transformers", "pillow", "numpy")
 
 
 @dataclass
-class Item:
-    """An image on its way to the disk."""
+class ImagePair:
+    """A clean image and its adversarial one, on their way to the disk."""
 
-    index: int
     record: ImageRecord
     clean: Tensor
     adversarial: Tensor
 
 
-def _identity(manifest: Manifest) -> dict[str, Any]:
-    """What decides a run's images, by the words that a refusal uses."""
-    return {
-        "eps": manifest.eps,
-        "norm": manifest.norm,
-        "attack": manifest.attack and manifest.attack.recipe,
-        "steps": manifest.attack and manifest.attack.steps,
-        "attack settings": manifest.attack and manifest.attack.settings,
-        "seed": manifest.seed,
-        "target": manifest.target,
-        "surrogate weights": [member.digest for member in manifest.surrogates],
-        "preprocessing": [member.behaviour for member in manifest.surrogates],
-        "ensemble weights": [member.weight for member in manifest.surrogates],
-        "number of images": manifest.data.count,
-        "data": manifest.data.digest,
-        "size": manifest.size,
-        "precision": manifest.precision,
-    }
+@dataclass(frozen=True)
+class _Survey:
+    """What a few images from across the data show."""
+
+    probes: Probes
+    pixels: int  # of the largest
+
+
+_surveys: WeakKeyDictionary[Task, _Survey] = WeakKeyDictionary()  # A study has many jobs for each task.
+
+
+def _survey(task: Task) -> _Survey:
+    if task not in _surveys:
+        count = probe_count(task.example, task.classes)
+        reads = map(task.read, spread(len(task.data), count // 2))
+        images = [image for image in reads if isinstance(image, Tensor)] or [task.example]
+        alike = [image for image in images if image.shape == task.example.shape] or [task.example]
+        _surveys[task] = _Survey(make_probes(alike, count), max(image[0].numel() for image in images))
+    return _surveys[task]
+
+
+def _default_unit(task: Task, device: torch.device) -> int:
+    """Small images go in large batches, or the time would go on Python and not on the model."""
+    suitable = min(chunk_size(device, _survey(task).pixels), len(task.data) // _FEWEST_UNITS)
+    return max(suitable, _SMALLEST_UNIT[device.type])
 
 
 def describe(attack: Attack) -> AttackInfo:
@@ -75,100 +87,136 @@ class Job:
 
     work_per_image = 1
 
-    def __init__(self, folder: RunFolder, task: Task, worker: Worker, **settings: Any) -> None:
-        self.folder, self.task, self.worker, self.scratch = folder, task, worker, Scratch(folder.path)
+    def __init__(self, folder: RunFolder, task: Task, worker: Worker, has_surrogates: bool, **settings: Any) -> None:
+        """`settings` are fields of the manifest. Without `has_surrogates`, the task's model only labels the data."""
+        self.folder = folder
+        self.task = task
+        self.worker = worker
+        self.scratch = Scratch(folder.path)
+        self.probes = _survey(task).probes
+        self._has_surrogates = has_surrogates
         device = worker.device
         defaults = {
-            "surrogates": task.surrogate.infos,
+            "surrogates": task.surrogate.infos(self.probes) if self._has_surrogates else [],
             "data": task.info,
             "labeller": None if task.data.labelled else task.surrogate.classifier.name,
             "classes": task.classes,
             "size": task.size,
             "channels": task.channels,
-            "unit": worker.batch_size or _UNIT.get(device.type, _UNIT["cpu"]),
+            "unit": worker.batch_size or _default_unit(task, device),
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
         }
         self.manifest = Manifest.model_validate(defaults | settings)
         if folder.started():
             self.adopt()
+            if folder.results_file.exists():
+                folder.check_images()
+            if folder.manifest().format < FORMAT:
+                self.confirm_format_1()
 
     def adopt(self) -> None:
         """Continue what the folder holds, in its own units, or refuse if that was made differently."""
-        stored = self.folder.manifest()
-        there, here = _identity(stored), _identity(self.manifest)
-        if key := next((key for key in here if here[key] != there[key]), None):
-            raise CaromError(
-                f"{self.folder.path} holds a run with different {key} ({there[key]} there, {here[key]} now), "
-                "and was left untouched. Give another folder, or repeat the original command."
-            )
-        if self.folder.results_file.exists() and not (self.folder.path / "clean").is_dir():
-            raise CaromError(f"{self.folder.path} has results, but its images are gone. Give another folder.")
+        folder = self.folder
+        stored = folder.manifest()
+        resuming.check_settings(folder, stored, self.manifest)
+        measured = folder.results() if folder.results_file.exists() else stored
+        self.probes = choose_probes(folder, measured, self.probes) or self.probes
+        if self._has_surrogates:
+            self.manifest.surrogates = self.task.surrogate.infos(self.probes)
+        resuming.check_surrogates(folder, stored, self.manifest)
+        # Labels can follow from the surrogate, so a difference in that is named first.
+        if stored.data.digest != self.manifest.data.digest:
+            raise resuming.refusal(folder, "with different data: other files, pixels or labels")
+        if stored.format < FORMAT:
+            stored = stored.model_copy(update={"format": FORMAT, "surrogates": self.manifest.surrogates})
         self.manifest = stored
 
+    def confirm_format_1(self) -> None:
+        """Format 1 cannot show that a model's code was edited. Refuse, unless something else shows that it was not."""
+
     def begin(self) -> None:
-        if not self.folder.started():
+        """Write what describes the run. In a folder that has begun, restore that and bring it to the current format."""
+        folder = self.folder
+        is_new = not folder.started()
+        if is_new:
             self.scratch.clear()
-            self.scratch.write_json(self.folder.manifest_file, self.manifest)
-            # A folder with both adversarial/ and clean/ is never read as data, should the run lie inside its own.
-            (self.folder.path / "adversarial").mkdir(exist_ok=True)
-            self.scratch.write(self.folder.classes_file, [json.dumps(self.task.class_names).encode()])
+        elif folder.results_file.exists() and folder.manifest().format < FORMAT:
+            update = {"format": FORMAT, "surrogates": self.manifest.surrogates}
+            self.scratch.write_json(folder.results_file, derived(folder.results().model_copy(update=update)))
+        if is_new or folder.manifest().format < FORMAT:
+            self.scratch.write_json(folder.manifest_file, self.manifest)
+        # A folder with both adversarial/ and clean/ is never read as data, should the run lie inside its own.
+        (folder.path / "adversarial").mkdir(exist_ok=True)
+        self.probes.save(folder)
+        if is_new or not folder.has_class_names():
+            self.scratch.write(folder.classes_file, [json.dumps(self.task.class_names).encode()])
 
     def units(self) -> list[range]:
-        count, unit = self.manifest.data.count, self.manifest.unit
-        return [range(start, min(start + unit, count)) for start in range(0, count, unit)]
+        count = self.manifest.data.count
+        size = self.manifest.unit
+        return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+    def is_done(self, number: int, unit: range) -> bool:
+        """Whether a unit of an unfinished run has all its records and files."""
+        records = self.scratch.read(STAGE, number, ImageRecord, len(unit))
+        return records is not None and self.folder.broken_image(records) is None
 
     def images_left(self) -> int:
         if self.folder.results_file.exists():
             return 0
-        return sum(len(unit) for number, unit in enumerate(self.units()) if not self.scratch.has(STAGE, number))
+        return sum(len(unit) for number, unit in enumerate(self.units()) if not self.is_done(number, unit))
 
     def read(self, index: int) -> tuple[Tensor, Tensor] | str:
         """The clean image and where its adversarial one starts, or why it is skipped."""
         clean = self.task.read(index)
         return clean if isinstance(clean, str) else (clean, clean)
 
-    def perturb(self, items: Sequence[Item], advance: Callable[[int], None]) -> None:
+    def perturb(self, pairs: Sequence[ImagePair], advance: Callable[[int], None]) -> None:
         """Finish the adversarial images of one batch, and report `work_per_image` for each."""
-        advance(len(items))
+        advance(len(pairs))
 
     def make(
         self, unit: range, images: Iterable[tuple[Tensor, Tensor] | str], advance: Callable[[int], None]
-    ) -> tuple[list[ImageRecord], list[Item]]:
-        """A record for every image of the unit, and the items to save."""
-        records, pairs, items = {}, {}, []
+    ) -> tuple[list[ImageRecord], list[ImagePair]]:
+        """A record for every image of the unit, and the pairs to save."""
+        records: list[ImageRecord] = []
+        readable: dict[int, ImagePair] = {}
         for index, read in zip(unit, images, strict=True):
-            records[index] = ImageRecord(id=self.task.data.samples[index].id)
+            record = ImageRecord(id=self.task.data.samples[index].id)
+            records.append(record)
             if isinstance(read, str):
-                records[index].skipped = read
+                record.skipped = read
             else:
-                pairs[index] = read
-        labels = self.task.labels({index: clean for index, (clean, _) in pairs.items()})
-        for (index, pair), label in zip(pairs.items(), labels, strict=True):
-            record = records[index]
+                readable[index] = ImagePair(record, *read)
+        labels = self.task.labels({index: pair.clean for index, pair in readable.items()})
+        pairs: list[ImagePair] = []
+        for (index, pair), label in zip(readable.items(), labels, strict=True):
             target = self.task.target(index, label, self.manifest.target, self.manifest.seed)
             if label == ABSTAINED:
-                record.skipped = "It has no label, and the surrogate abstains on it."
+                pair.record.skipped = "It has no label, and the surrogate abstains on it."
             elif label == target:
-                record.skipped = "It is already of the target class."
+                pair.record.skipped = "It is already of the target class."
             else:
-                record.label, record.target = label, target
-                items.append(Item(index, record, *pair))
-        advance((len(unit) - len(items)) * self.work_per_image)
-        for positions in pixels.batches([item.clean for item in items], self.worker.batch_size or len(unit)):
-            self.perturb([items[position] for position in positions], advance)
-        return list(records.values()), items
+                pair.record.label = label
+                pair.record.target = target
+                pairs.append(pair)
+        advance((len(unit) - len(pairs)) * self.work_per_image)
+        for positions in pixels.batches([pair.clean for pair in pairs], self.worker.batch_size or len(unit)):
+            self.perturb([pairs[position] for position in positions], advance)
+        return records, pairs
 
-    def save(self, item: Item, twin: RunFolder | None) -> None:
-        """Write an item's files and complete its record. `twin` is a folder that has the same clean images."""
-        record, manifest = item.record, self.manifest
-        if twin and twin.clean(record.id).is_file():
-            self.scratch.share(twin.clean(record.id), self.folder.clean(record.id))
+    def save(self, pair: ImagePair, clean_folder: RunFolder) -> None:
+        """Write a pair's files and complete its record. `clean_folder` has the same clean images, or will have."""
+        record = pair.record
+        manifest = self.manifest
+        if clean_folder != self.folder and is_whole_png(clean_folder.clean(record.id)):
+            self.scratch.share(clean_folder.clean(record.id), self.folder.clean(record.id))
         else:
-            self.scratch.write(self.folder.clean(record.id), [encode_png(item.clean)])
-        self.scratch.write(self.folder.adversarial(record.id), [encode_png(item.adversarial)])
-        record.digest = f"{pixels.digest(item.clean)} {pixels.digest(item.adversarial)}"
-        record.distortion = pixels.measure(item.clean, item.adversarial)
+            self.scratch.write(self.folder.clean(record.id), [encode_png(pair.clean)])
+        self.scratch.write(self.folder.adversarial(record.id), [encode_png(pair.adversarial)])
+        record.digest = f"{pixels.digest(pair.clean)} {pixels.digest(pair.adversarial)}"
+        record.distortion = pixels.measure(pair.clean, pair.adversarial)
         record.over_budget = pixels.breaks_budget(record.distortion, manifest.eps, manifest.norm)
 
 
@@ -178,30 +226,61 @@ class AttackJob(Job):
     ) -> None:
         if precision == "auto" and folder.started():  # Another device may resolve it differently.
             precision = folder.manifest().precision.replace("unknown", "auto")
-        self.attack, self.precision, self.work_per_image = attack, precision, max(attack.cost, 1)
+        self.attack = attack
+        self.precision = precision
+        self.work_per_image = max(attack.cost, 1)
         settings = {"attack": describe(attack), "eps": attack.eps, "norm": attack.norm, "seed": seed, "target": target}
-        super().__init__(folder, task, worker, **settings, precision=resolve_precision(precision, worker.device))
+        super().__init__(
+            folder, task, worker, has_surrogates=True, **settings, precision=resolve_precision(precision, worker.device)
+        )
 
-    def perturb(self, items: Sequence[Item], advance: Callable[[int], None]) -> None:
-        attack, seed = self.attack, self.manifest.seed
-        clean = torch.stack([item.clean for item in items])
+    def confirm_format_1(self) -> None:
+        """Craft one saved unit again, if the surrogate is the user's own, and compare the pixels."""
+        if not any(info.spec is None or is_own(info.spec) for info in self.manifest.surrogates):
+            return
+        is_finished = self.folder.results_file.exists()
+        for number, unit in enumerate(self.units()):
+            if not (is_finished or self.is_done(number, unit)):
+                continue
+            _, pairs = self.make(unit, map(self.read, unit), lambda _: None)
+            shares = [self._repeated_share(pair) for pair in pairs]
+            if shares and fmean(shares) < _REPEATED_PIXELS:
+                raise resuming.unconfirmed(self.folder)
+            if shares:
+                return
+
+    def _repeated_share(self, pair: ImagePair) -> float:
+        path = self.folder.adversarial(pair.record.id)
+        if not path.is_file():
+            return 0.0
+        return float((read_image(path, channels=self.manifest.channels) == pair.adversarial).float().mean())
+
+    def perturb(self, pairs: Sequence[ImagePair], advance: Callable[[int], None]) -> None:
+        attack = self.attack
+        seed = self.manifest.seed
+        records = [pair.record for pair in pairs]
+        clean = torch.stack([pair.clean for pair in pairs])
         partners = self.task.partners(seed, clean.shape[1:]) if attack.needs_partners else None
         start = time.perf_counter()
         crafted = attack.craft(
             self.task.surrogate.model,
             clean / 255,
-            torch.tensor([item.record.label for item in items]),
-            targets=None if self.manifest.target is None else torch.tensor([item.record.target for item in items]),
+            torch.tensor([record.label for record in records]),
+            targets=None if self.manifest.target is None else torch.tensor([record.target for record in records]),
             seed=seed,
             precision=self.precision,
             device=self.worker.device,
             partners=partners,
             progress=advance,
         )
-        seconds = (time.perf_counter() - start) / len(items)
-        advance(len(items) * (self.work_per_image - attack.cost))
+        seconds = (time.perf_counter() - start) / len(pairs)
+        advance(len(pairs) * (self.work_per_image - attack.cost))
         adversarial = quantise(clean, crafted.images, attack.eps, attack.norm)
-        for item, image, flagged in zip(items, adversarial, crafted.flagged.tolist(), strict=True):
-            item.adversarial, record = image, item.record
-            record.flagged, record.gradients = flagged, crafted.gradients
-            record.precision, record.seconds = crafted.precision, seconds
+        for pair, image, flagged in zip(pairs, adversarial, crafted.flagged.tolist(), strict=True):
+            pair.adversarial = image
+            pair.record.flagged = flagged
+            pair.record.gradients = crafted.gradients
+            pair.record.precision = crafted.precision
+            pair.record.seconds = seconds
+        records[0].tuning = list(crafted.tuning)
+        records[0].fallbacks = list(crafted.notes)

@@ -10,14 +10,15 @@ from carom.attacks.budget import default_eps
 from carom.data.dataset import open_data
 from carom.distributed import Progress, Worker
 from carom.errors import CaromError
+from carom.models.ensemble import checked_weights
 from carom.models.model import Size
-from carom.runs.classifiers import Classifier, Surrogate, check_weights
 from carom.runs.craft import craft
 from carom.runs.foreign import ForeignJob, open_foreign
 from carom.runs.job import AttackJob, Job
 from carom.runs.pixels import check_budget
-from carom.runs.score import score_all
-from carom.runs.sources import Models, Source, is_own, name_models
+from carom.runs.score import check_victims, score_all
+from carom.runs.sources import Models, NamedModel, name_models, normalised_like
+from carom.runs.surrogates import LoadedSurrogate
 from carom.runs.task import DataSource, Target, Task, open_inputs
 from carom.store.files import check_folder
 from carom.store.folder import RunFolder
@@ -48,24 +49,24 @@ def run(
 
     Several surrogates are one ensemble. `data` is a folder or a torch Dataset. The options are those of `carom run`.
     """
-    attack = named_attack(attack) if isinstance(attack, str) else attack
+    attack = attack if isinstance(attack, Attack) else named_attack(attack)
     check_budget(attack.eps)
-    members, judges = name_models(surrogates), name_models(victims)
+    members = name_models(surrogates)
+    judges = name_models(victims)
     if not members:
         raise CaromError("Give at least one surrogate: the model that the images are crafted on.")
-    check_weights(weights, len(members))
-    folder, worker = _output(out), Worker(device, batch_size, progress)
+    checked_weights(weights, len(members))
+    folder = _output(out)
+    worker = Worker(device, batch_size, progress)
     inputs = open_inputs(data, limit, label_base)
     _check([*members, *judges])
 
-    task = Task(inputs, Surrogate(members, weights, worker), size)
+    task = Task(inputs, LoadedSurrogate(members, weights, worker), size)
     job = AttackJob(folder, task, worker, attack, seed, task.resolve_target(targeted, target), precision)
     if accuracy_check and not folder.started():
         task.check_accuracy()
-    # Only loading shows whether the user's own weights fit, and that must not wait for the crafting.
-    for judge in judges if not folder.started() else ():
-        if judge.spec is None or is_own(judge.spec):
-            Classifier(judge.name, judge.load(), worker).predict({"the first image": task.example}, task.classes)
+    if not folder.results_file.exists():
+        check_victims(judges, task, job.probes, worker)
     with worker.holding(folder.path):
         craft([job], worker, "Crafting")
         del job, task  # frees the surrogate's memory for the victims
@@ -81,14 +82,16 @@ def evaluate(
     device: str | None = None,
     progress: Progress | None = None,
 ) -> Results:
-    """Add victims to a run."""
-    run_folder, judges = RunFolder(Path(folder)), name_models(victims)
+    """Add victims to a run. The user's own models get the --mean and --std that the run was given."""
+    run_folder = RunFolder(Path(folder))
     if not run_folder.manifest_file.exists():
         raise CaromError(
             f"{folder} is not a run folder: it has no run.json. For another tool's images, give --clean and --out. "
             "For a study, add the victim to its file and run it again."
         )
-    run_folder.results()
+    stored = run_folder.results()
+    run_folder.check_images()
+    judges = normalised_like(name_models(victims), [*stored.surrogates, *stored.victims.values()])
     worker = Worker(device, batch_size, progress)
     _check(judges)
     with worker.holding(_owner(run_folder.path)):
@@ -118,10 +121,12 @@ def evaluate_images(
 
     `surrogates` are only used to mark white-box victims, and to label data that has no labels.
     """
-    members, judges = name_models(surrogates), name_models(victims)
+    members = name_models(surrogates)
+    judges = name_models(victims)
     if not judges:
         raise CaromError("Give at least one victim.")
-    folder, worker = _output(out), Worker(device, batch_size, progress)
+    folder = _output(out)
+    worker = Worker(device, batch_size, progress)
     inputs = open_inputs(clean, limit, label_base)
     # Names are matched among all the clean images, or one beyond the limit could pass for another.
     everything = inputs if limit is None else replace(inputs, data=open_data(clean, label_base=label_base))
@@ -129,12 +134,13 @@ def evaluate_images(
     eps = default_eps(norm) if eps is None else eps
     _check([*members, *judges])
 
-    task = Task(inputs, Surrogate(members or judges[:1], None, worker), None)
-    infos = task.surrogate.infos if members else []
+    task = Task(inputs, LoadedSurrogate(members or judges[:1], None, worker), None)
     target = task.resolve_target(targeted, target)
-    job: Job = ForeignJob(folder, task, worker, foreign, eps, norm, target, infos)
+    job: Job = ForeignJob(folder, task, worker, foreign, eps, norm, target, has_surrogates=bool(members))
     if accuracy_check and not folder.started():
         task.check_accuracy()
+    if not folder.results_file.exists():
+        check_victims(judges, task, job.probes, worker)
     with worker.holding(folder.path):
         craft([job], worker, "Comparing")
         del job, task
@@ -150,9 +156,9 @@ def _output(out: str | Path) -> RunFolder:
     return folder
 
 
-def _check(sources: Sequence[Source]) -> None:
-    for source in sources:
-        source.check()
+def _check(models: Sequence[NamedModel]) -> None:
+    for model in models:
+        model.check()
 
 
 def _owner(path: Path) -> Path:

@@ -1,105 +1,197 @@
 """Scoring a victim on the saved pixels of any number of run folders that share their data."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import islice
 from math import ceil
 from pathlib import Path
 
 from torch import Tensor
 
-from carom.data.images import read_image
+from carom.data.images import BrokenImage, read_image
 from carom.distributed import THREADS, Worker, ahead
 from carom.errors import CaromError
-from carom.models.inspect import class_names, weights_digest
+from carom.models.inspect import class_names
 from carom.runs import pixels
+from carom.runs.class_order import check_class_order
 from carom.runs.classifiers import Classifier
-from carom.runs.sources import Source, behaviour, defences_of
+from carom.runs.identity import Access, access, identify
+from carom.runs.probes import Probes, choose_probes, make_probes, probe_count, spread
+from carom.runs.sources import NamedModel, defences_of
+from carom.runs.task import Task
 from carom.store.files import Scratch
-from carom.store.folder import RunFolder, file_name
-from carom.store.schema import ImageRecord, Results, VictimInfo, VictimRecord
+from carom.store.folder import RunFolder, damaged, file_name, parse
+from carom.store.identity import difference, is_conclusive
+from carom.store.schema import ImageRecord, ModelInfo, Results, VictimInfo, VictimRecord
 from carom.store.summary import with_victim
 
-_UNIT = 32
+_log = logging.getLogger(__name__)
+
+_SMALLEST_UNIT = 32
 
 
-def _units(folder: RunFolder) -> Iterator[list[bytes]]:
-    """The lines of images.jsonl in units. The file is closed between them, as a study reads hundreds in step."""
+def _units(folder: RunFolder, size: int) -> Iterator[list[ImageRecord]]:
+    """The attacked images of each unit. The file is closed between units, as a study reads hundreds in step."""
     offset = 0
     while True:
         with folder.images_file.open("rb") as file:
             file.seek(offset)
-            lines = list(islice(file, _UNIT))
+            lines = list(islice(file, size))
         if not lines:
             return
         offset += sum(map(len, lines))
-        yield lines
+        records = (parse(ImageRecord, line, folder.images_file) for line in lines)
+        yield [record for record in records if not record.skipped]
 
 
-def _read(path: Path, channels: int, digest: str) -> Tensor:
-    image = read_image(path, channels=channels) if path.is_file() else None
-    if image is None or pixels.digest(image) != digest:
-        raise CaromError(f"{path} is missing, or was changed after the run saved it. Restore it, or start a new run.")
-    return image
+@dataclass(frozen=True)
+class _SavedImages:
+    """Reads a folder's images, and refuses any that is not as it was saved."""
+
+    folder: RunFolder
+    channels: int
+
+    def clean(self, record: ImageRecord) -> Tensor:
+        return self._read(self.folder.clean(record.id), record.digest.split()[0])
+
+    def adversarial(self, record: ImageRecord) -> Tensor:
+        return self._read(self.folder.adversarial(record.id), record.digest.split()[1])
+
+    def _read(self, path: Path, digest: str) -> Tensor:
+        try:
+            image = read_image(path, channels=self.channels)
+        except BrokenImage as error:
+            raise damaged(path) from error
+        if pixels.digest(image) != digest:
+            raise damaged(path)
+        return image
+
+
+@dataclass(frozen=True)
+class _Unit:
+    """Work for one folder, whose adversarial images are already being read."""
+
+    saved: _SavedImages
+    number: int
+    records: list[ImageRecord]
+    adversarial: Iterator[Tensor]
 
 
 class _Scoring:
     """One victim on folders whose clean images are the same, so that it classifies those once."""
 
-    def __init__(self, victim: VictimInfo, runs: dict[RunFolder, Results], worker: Worker) -> None:
-        self.victim, self.like = victim, next(iter(runs.values()))
-        self.stage = file_name(victim.name, victim.model_dump_json())
-        self.units = ceil(self.like.data.count / _UNIT)
-        self.scored = [folder for folder, results in runs.items() if victim.name in results.victims]
+    def __init__(self, named: NamedModel, classifier: Classifier, probes: Probes, runs: dict[RunFolder, Results]):
+        self.classifier = classifier
+        self.probes = probes
+        self.runs = runs
+        self.like = next(iter(runs.values()))
+        self.victim = identify(named, classifier, probes)
+        self.unit = max(_SMALLEST_UNIT, self.like.unit)
+        self.units = ceil(self.like.data.count / self.unit)
+        self.stage = file_name(named.name, f"{named.name} in units of {self.unit}")
+        self.scored = [folder for folder in runs if self._is_scored(folder)]
         self.folders = [folder for folder in runs if folder not in self.scored]
-        self.left = {
-            (folder, number)
-            for number in worker.share(range(self.units))
-            for folder in self.folders
-            if not Scratch(folder.path).has(self.stage, number)
-        }
-        self.clean: dict[str, int] = {}
+        self.left: set[tuple[RunFolder, int]] = set()
 
-    def work(self) -> int:
-        return sum(min(_UNIT, self.like.data.count - number * _UNIT) for _, number in self.left)
+    def _is_scored(self, folder: RunFolder) -> bool:
+        """Whether the folder has this victim's records. Refuses one that has another model's under its name."""
+        stored = self.runs[folder].victims.get(self.victim.name)
+        if stored is None:
+            return False
+        changed = difference(stored, self.victim)
+        if not changed and not folder.has_whole_records(stored.name):
+            _log.info("%s is damaged, so %s is scored again.", folder.victim_file(stored.name), stored.name)
+            return False
+        if not changed and not is_conclusive(stored) and not self._repeats_predictions(folder):
+            changed = "predictions"
+        if changed:
+            raise CaromError(
+                f"{folder.path} has results for {stored.name} with other {changed}, and they were left untouched. "
+                "Give the new model another name, or use another folder."
+            )
+        return True
 
-    def _reads(
-        self, pool: ThreadPoolExecutor
-    ) -> Iterator[tuple[RunFolder, int, int, list[ImageRecord], Iterator[Tensor]]]:
-        channels = self.like.channels
-        for number, chunks in enumerate(zip(*map(_units, self.folders), strict=True)):
-            for folder, lines in zip(self.folders, chunks, strict=True):
-                if (folder, number) in self.left:
-                    images = [image for line in lines if not (image := ImageRecord.model_validate_json(line)).skipped]
-                    files = [(folder.adversarial(image.id), channels, image.digest.split()[1]) for image in images]
-                    yield folder, number, len(lines), images, pool.map(lambda file: _read(*file), files)
+    def _repeats_predictions(self, folder: RunFolder) -> bool:
+        saved = _SavedImages(folder, self.like.channels)
+        records = list(islice(folder.images(), _SMALLEST_UNIT))
+        before = self._predict(records, map(saved.clean, records))
+        after = self._predict(records, map(saved.adversarial, records))
+        stored = islice(folder.predictions(self.victim.name), len(records))
+        return all((each.clean, each.adversarial) == (before[each.id], after[each.id]) for each in stored)
 
-    def run(self, classifier: Classifier, advance: Callable[[int], None]) -> None:
-        classes, channels = self.like.classes, self.like.channels
-        if self.left and self.scored:
-            self.clean = {record.id: record.clean for record in self.scored[0].predictions(self.victim.name)}
-        with ThreadPoolExecutor(THREADS) as pool:
-            for folder, number, size, images, adversarial in ahead(self._reads(pool)):
-                new = [image for image in images if image.id not in self.clean]
-                files = [(folder.clean(image.id), channels, image.digest.split()[0]) for image in new]
-                clean = pool.map(lambda file: _read(*file), files)
-                after = classifier.predict(_by_id(images, adversarial), classes)
-                self.clean |= classifier.predict(_by_id(new, clean), classes)
-                records = (_judge(image, self.clean[image.id], after[image.id]) for image in images)
-                Scratch(folder.path).commit(self.stage, number, records)
-                advance(size)
+    def _predict(self, records: Sequence[ImageRecord], images: Iterator[Tensor]) -> dict[str, int]:
+        by_id = {record.id: image for record, image in zip(records, images, strict=True)}
+        return self.classifier.predict(by_id, self.like.classes, self.like.seed)
 
-    def finish(self) -> None:
+    def begin(self) -> None:
+        """Drop unfinished work that another model did under this name."""
+        for folder in self.folders:
+            self.probes.save(folder)
+            scratch = Scratch(folder.path)
+            earlier = scratch.author(self.stage, ModelInfo)
+            if earlier is None or not is_conclusive(earlier) or difference(earlier, self.victim):
+                scratch.restart(self.stage, self.victim)
+
+    def find_work(self, worker: Worker) -> int:
+        """Note this worker's units that are not done, and return how many images they have."""
+        mine = set(worker.share(range(self.units)))
         for folder in self.folders:
             scratch = Scratch(folder.path)
+            for number, records in enumerate(_units(folder, self.unit)):
+                if number in mine and scratch.read(self.stage, number, VictimRecord, len(records)) is None:
+                    self.left.add((folder, number))
+        return sum(self._size(number) for _, number in self.left)
+
+    def _size(self, number: int) -> int:
+        return min(self.unit, self.like.data.count - number * self.unit)
+
+    def _reads(self, pool: ThreadPoolExecutor) -> Iterator[_Unit]:
+        in_step = zip(*(_units(folder, self.unit) for folder in self.folders), strict=True)
+        for number, records_by_folder in enumerate(in_step):
+            for folder, records in zip(self.folders, records_by_folder, strict=True):
+                if (folder, number) in self.left:
+                    saved = _SavedImages(folder, self.like.channels)
+                    yield _Unit(saved, number, records, pool.map(saved.adversarial, records))
+
+    def run(self, advance: Callable[[int], None]) -> None:
+        before: dict[str, int] = {}
+        if self.left and self.scored:
+            before = {record.id: record.clean for record in self.scored[0].predictions(self.victim.name)}
+        with ThreadPoolExecutor(THREADS) as pool:
+            for unit in ahead(self._reads(pool)):
+                new = [record for record in unit.records if record.id not in before]
+                clean = pool.map(unit.saved.clean, new)
+                after = self._predict(unit.records, unit.adversarial)
+                before |= self._predict(new, clean)
+                verdicts = (_judge(record, before[record.id], after[record.id]) for record in unit.records)
+                Scratch(unit.saved.folder.path).commit(self.stage, unit.number, verdicts)
+                advance(self._size(unit.number))
+
+    def finish(self) -> None:
+        known: dict[str, Access] = {}
+        for folder in self.folders:
+            surrogates = self.runs[folder].surrogates
+            key = repr(surrogates)
+            if key not in known:
+                known[key] = access(self.victim, self.classifier.model, surrogates)
+            scratch = Scratch(folder.path)
             scratch.merge(self.stage, self.units, folder.victim_file(self.victim.name))
-            white_box = any(member.digest == self.victim.digest for member in folder.manifest().surrogates)
-            victim = self.victim.model_copy(update={"white_box": white_box})
-            scratch.write_json(folder.results_file, with_victim(folder, victim))
+            scratch.write_json(folder.results_file, with_victim(folder, self._info(known[key])))
 
-
-def _by_id(images: Sequence[ImageRecord], tensors: Iterator[Tensor]) -> dict[str, Tensor]:
-    return {image.id: tensor for image, tensor in zip(images, tensors, strict=True)}
+    def _info(self, had: Access) -> VictimInfo:
+        reference = self.classifier.measure(self.probes.images)
+        # Only a surrogate's tensors are looked up later, and a study stores each victim in every cell.
+        fingerprints = [each.model_copy(update={"tensors": []}) for each in self.victim.fingerprints]
+        return VictimInfo(
+            **dict(self.victim.model_copy(update={"fingerprints": fingerprints})),
+            defences=defences_of(self.classifier.model),
+            white_box=had == "white",
+            grey_box=had == "grey",
+            random=reference.random,
+            fallbacks=list(reference.notes),
+        )
 
 
 def _judge(image: ImageRecord, clean: int, adversarial: int) -> VictimRecord:
@@ -109,47 +201,50 @@ def _judge(image: ImageRecord, clean: int, adversarial: int) -> VictimRecord:
     )
 
 
-def _check_same(victim: VictimInfo, names: list[str] | None, folder: RunFolder, results: Results) -> None:
-    stored = results.victims.get(victim.name)
-    if stored and (stored.digest, stored.behaviour) != (victim.digest, victim.behaviour):
-        raise CaromError(
-            f"{folder.path} has results for {victim.name} with other weights or preprocessing, and they were left "
-            "untouched. Give the new model another name, or use another folder."
-        )
-    expected = folder.class_names()
-    if names and expected and names != expected and sorted(names) == sorted(expected):
-        raise CaromError(
-            f"{victim.name} has the run's classes in another order, so its predictions cannot be compared. "
-            "Wrap it in a factory that reorders its logits."
-        )
+def _probes_of(folder: RunFolder, results: Results) -> Probes:
+    """The folder's probes. One of format 1 gets them from its clean images."""
+    probes = choose_probes(folder, results)
+    if probes is not None:
+        return probes
+    saved = _SavedImages(folder, results.channels)
+    records = list(folder.images())
+    example = saved.clean(records[0])
+    count = probe_count(example, results.classes)
+    images = (saved.clean(records[index]) for index in spread(len(records), count // 2))
+    return make_probes([image for image in images if image.shape == example.shape], count)
 
 
-def score(folders: Sequence[RunFolder], source: Source, worker: Worker) -> None:
+def check_victims(victims: Sequence[NamedModel], task: Task, probes: Probes, worker: Worker) -> None:
+    """Try each victim that the user supplies. Only running one shows whether it fits, and that must not wait."""
+    for victim in victims:
+        if victim.is_own:
+            classifier = Classifier(victim.name, victim.load(), worker)
+            classifier.measure(probes.images)
+            classifier.predict({"the first image": task.example}, task.classes)
+            check_class_order(victim.name, class_names(classifier.model), task.class_names)
+
+
+def score(folders: Sequence[RunFolder], victim: NamedModel, worker: Worker) -> None:
     """Add a victim to each folder that lacks it. The caller holds the folders."""
-    model = source.load()
-    victim = VictimInfo(
-        name=source.name,
-        spec=source.spec,
-        digest=weights_digest(model),
-        behaviour=behaviour(model),
-        defences=defences_of(model),
-        white_box=False,
-    )
-    groups: dict[object, dict[RunFolder, Results]] = {}
+    classifier = Classifier(victim.name, victim.load(), worker)
+    groups: dict[object, tuple[Probes, dict[RunFolder, Results]]] = {}
     for folder in folders:
         results = folder.results()
-        _check_same(victim, class_names(model), folder, results)
-        groups.setdefault((results.size, results.channels, results.classes), {})[folder] = results
-    scorings = [_Scoring(victim, runs, worker) for runs in groups.values()]
-    advance = worker.stage(f"Scoring {source.name}", sum(scoring.work() for scoring in scorings))
-    classifier = Classifier(source.name, model, worker)
+        check_class_order(victim.name, class_names(classifier.model), folder.class_names())
+        probes = _probes_of(folder, results)
+        seed = results.seed if classifier.measure(probes.images).random else None
+        alike = (results.size, results.classes, max(_SMALLEST_UNIT, results.unit), probes.digest, seed)
+        groups.setdefault(alike, (probes, {}))[1][folder] = results
+    scorings = [_Scoring(victim, classifier, probes, runs) for probes, runs in groups.values()]
+    worker.on_leader_for_each(_Scoring.begin, scorings)
+    advance = worker.stage(f"Scoring {victim.name}", sum(scoring.find_work(worker) for scoring in scorings))
     for scoring in scorings:
-        scoring.run(classifier, advance)
-    worker.lead_each(_Scoring.finish, scorings)
+        scoring.run(advance)
+    worker.on_leader_for_each(_Scoring.finish, scorings)
 
 
-def score_all(folders: Sequence[RunFolder], victims: Sequence[Source], worker: Worker) -> None:
+def score_all(folders: Sequence[RunFolder], victims: Sequence[NamedModel], worker: Worker) -> None:
     """Score each victim in turn, with one in memory at a time, then drop the folders' unfinished work."""
     for victim in victims:
         score(folders, victim, worker)
-    worker.lead_each(Scratch.clear, (Scratch(folder.path) for folder in folders))
+    worker.on_leader_for_each(Scratch.clear, (Scratch(folder.path) for folder in folders))

@@ -1,23 +1,22 @@
-"""Naming the models of a run, and telling them apart."""
+"""Naming the models of a run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import xxhash
-from torch import Tensor, nn
+from torch import nn
 
 from carom.defences.defended import Defended
 from carom.defences.registry import parse_defences
 from carom.errors import CaromError
 from carom.loading import check_model, load_model
 from carom.models import papers
-from carom.models.ensemble import as_model
+from carom.models.ensemble import Ensemble, as_model
 from carom.models.from_factory import FACTORY
-from carom.models.inspect import NORMALISATION, weights_digest
+from carom.models.inspect import weights_digest
 from carom.models.model import Model
 from carom.models.sources import split_options
+from carom.store.schema import ModelInfo
 from carom.syntax import spell_value
 
 # A name that `load_model` reads, a module, a list of those, or a mapping from the names to show to those.
@@ -25,7 +24,7 @@ Models = str | nn.Module | Sequence[str | nn.Module] | Mapping[str, str | nn.Mod
 
 
 @dataclass(frozen=True)
-class Source:
+class NamedModel:
     """A model under the name that results give it. One that is named by a spec is not loaded yet."""
 
     name: str
@@ -35,6 +34,11 @@ class Source:
     def spec(self) -> str | None:
         return self.model if isinstance(self.model, str) else None
 
+    @property
+    def is_own(self) -> bool:
+        """Whether the user supplies its code or weights."""
+        return self.spec is None or is_own(self.spec)
+
     def check(self) -> None:
         if isinstance(self.model, str):
             check_model(self.model)
@@ -43,16 +47,16 @@ class Source:
         return load_model(self.model) if isinstance(self.model, str) else as_model(self.model)
 
 
-def name_models(models: Models) -> list[Source]:
+def name_models(models: Models) -> list[NamedModel]:
     if isinstance(models, Mapping):
-        return [Source(name, model) for name, model in models.items()]
-    sources: list[Source] = []
+        return [NamedModel(name, model) for name, model in models.items()]
+    named: list[NamedModel] = []
     for model in dict.fromkeys([models] if isinstance(models, str | nn.Module) else models):
         name = model if isinstance(model, str) else _module_name(as_model(model))
-        if any(source.name == name for source in sources):
+        if any(other.name == name for other in named):
             raise CaromError(f"Two models would both be called {name}. Give them as a dict, from name to model.")
-        sources.append(Source(name, model))
-    return sources
+        named.append(NamedModel(name, model))
+    return named
 
 
 def _module_name(model: nn.Module) -> str:
@@ -73,6 +77,27 @@ def normalised(groups: Sequence[Sequence[str]], **statistics: tuple[float, ...] 
             "To replace those, write MODEL(mean=0.5,std=0.5)."
         )
     return [{spec: specs[spec] for spec in group} for group in groups]
+
+
+def normalised_like(models: Sequence[NamedModel], stored: Iterable[ModelInfo]) -> list[NamedModel]:
+    """Give the user's own models the --mean and --std that a run's got, where they state none themselves."""
+    given: dict[str, str] = {}
+    decided: set[str] = set()
+    for info in stored:
+        # The command stores a model under its spec as typed, and adds those options to the spec that it loads.
+        if info.spec is None or not is_own(info.spec) or info.name.partition("(")[0] != info.spec.partition("(")[0]:
+            continue
+        typed = _options(info.name)
+        loaded = _options(info.spec)
+        for key in ("mean", "std"):
+            if key not in typed and key not in decided:
+                decided.add(key)
+                given |= {key: loaded[key]} if key in loaded else {}
+    return [each if each.spec is None else NamedModel(each.name, _with_options(each.spec, given)) for each in models]
+
+
+def _options(spec: str) -> dict[str, str]:
+    return split_options(parse_defences(spec)[1].strip())[1]
 
 
 def is_own(spec: str) -> bool:
@@ -98,25 +123,14 @@ def defences_of(model: nn.Module) -> str | None:
 
 
 def behaviour(model: nn.Module) -> str:
-    """What decides a model's output besides the classifier's weights."""
+    """The preprocessing and defences that carom puts round a model's networks, in words."""
     facts = []
     for part in model.modules():
         if isinstance(part, Defended):
             has_weights = bool(part.networks.state_dict())
             facts.append(part.settings() + (f" #{weights_digest(part.networks)}" if has_weights else ""))
+        elif isinstance(part, Ensemble):
+            facts.append(f"ensemble={part.weights}")
         elif isinstance(part, Model):
             facts.append("size={} mean={} std={}".format(part.size, *part.normalisation))
-            facts.append(f"outputs={part.outputs} background={part.background} layers #{_layers_digest(part.module)}")
     return "; ".join(facts)
-
-
-def _layers_digest(network: nn.Module) -> str:
-    """What `weights_digest` leaves out: the kinds of layer, normalisation inside, and the numbers in their code."""
-    facts: list[object] = []
-    for layer in network.modules():
-        code = getattr(vars(type(layer)).get("forward"), "__code__", None)
-        facts += [type(layer).__name__, [number for number in code.co_consts if type(number) is float] if code else []]
-        for key, value in (vars(layer) | layer._buffers | layer._parameters).items():
-            if NORMALISATION.search(key) and isinstance(value, float | list | tuple | np.ndarray | Tensor):
-                facts.append(value.tolist() if isinstance(value, np.ndarray | Tensor) else value)
-    return xxhash.xxh3_64_hexdigest(repr(facts).encode())

@@ -20,7 +20,7 @@ from carom.distributed import THREADS
 from carom.errors import CaromError
 from carom.models.inspect import class_names, class_synsets, input_channels, input_size
 from carom.models.model import MAX_SIDE, Size, as_size
-from carom.runs.classifiers import Surrogate
+from carom.runs.surrogates import LoadedSurrogate
 from carom.store.schema import DataInfo
 
 Target = Literal["data", "random"] | int | None
@@ -47,7 +47,7 @@ def open_inputs(source: DataSource, limit: int | None, label_base: int | None) -
 
 
 class Task:
-    def __init__(self, inputs: Inputs, surrogate: Surrogate, size: int | Size | None) -> None:
+    def __init__(self, inputs: Inputs, surrogate: LoadedSurrogate, size: int | Size | None) -> None:
         model = surrogate.model
         self.inputs, self.surrogate, self.data = inputs, surrogate, inputs.data
         self.size = as_size(size) or input_size(model)

@@ -1,5 +1,7 @@
 """Writing so that a kill or a full disk at any moment leaves only whole files."""
 
+import errno
+import logging
 import os
 import shutil
 import uuid
@@ -8,12 +10,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+import filelock
 from pydantic import BaseModel
 
 from carom.errors import CaromError
+from carom.store.folder import Stored, read_json, read_lines
 
-_LOCK, _SCRATCH = ".lock", ".partial"
+_log = logging.getLogger(__name__)
+
+_LOCK = ".lock"
+_LEASE = ".lease"
+_SCRATCH = ".partial"
+_LEASE_SECONDS = 60.0
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def check_folder(path: Path, marker: str) -> None:
@@ -22,19 +31,32 @@ def check_folder(path: Path, marker: str) -> None:
         raise CaromError(f"{path} is a file. Give a folder for the output.")
     if not path.exists() or (path / marker).exists():
         return
-    litter = {_LOCK, _SCRATCH, ".DS_Store", "Thumbs.db", "desktop.ini"}
+    litter = {_LOCK, _LEASE, _SCRATCH, ".DS_Store", "Thumbs.db", "desktop.ini"}
     if any(entry.name not in litter for entry in path.iterdir()):
         raise CaromError(f"{path} holds other files, and no {marker}. Give a new or empty folder for the output.")
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Hold the folder. The operating system lets go when the process ends, however it ends."""
-    path.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path / _LOCK)
+def _acquire(path: Path) -> filelock.BaseFileLock:
+    lock: filelock.BaseFileLock = filelock.FileLock(path / _LOCK, fallback_to_soft=False)
     try:
         lock.acquire(blocking=False)
-    except Timeout:
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        _log.info("%s cannot be locked (%s), so it is held by a lease that lapses if this job dies.", path, error)
+        lock = filelock.SoftFileLease(path / _LEASE, lease_duration=_LEASE_SECONDS)
+        # Only by watching a lease for its whole length can a dead holder be told from a live one.
+        lock.acquire(timeout=1.5 * _LEASE_SECONDS)
+    return lock
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold the folder. The hold ends with the process, however that ends."""
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = _acquire(path)
+    except filelock.Timeout:
         raise CaromError(f"{path} is in use by another carom command. Wait for it, or give another folder.") from None
     try:
         yield
@@ -80,8 +102,31 @@ class Scratch:
     def _part(self, stage: str, unit: int) -> Path:
         return self.folder / _SCRATCH / stage / f"{unit}.jsonl"
 
-    def has(self, stage: str, unit: int) -> bool:
-        return self._part(stage, unit).exists()
+    def read(self, stage: str, unit: int, kind: type[Stored], count: int) -> list[Stored] | None:
+        """The `count` records of a unit. None if it is not done, or if they are damaged and it must be done again."""
+        path = self._part(stage, unit)
+        try:
+            return list(read_lines(kind, path, count)) if path.exists() else None
+        except CaromError:
+            _log.info("%s is damaged, so its work is done again.", path)
+            return None
+
+    def _author_file(self, stage: str) -> Path:
+        return self.folder / _SCRATCH / stage / "author.json"
+
+    def author(self, stage: str, kind: type[Stored]) -> Stored | None:
+        """What `restart` was told does this stage's work. None if that is not known."""
+        try:
+            return read_json(kind, self._author_file(stage))
+        except (FileNotFoundError, CaromError):
+            return None
+
+    def restart(self, stage: str, author: BaseModel) -> None:
+        """Drop a stage's units, and note what does its work from now on."""
+        path = self._author_file(stage)
+        if path.parent.exists():
+            shutil.rmtree(path.parent)
+        self.write_json(path, author)
 
     def commit(self, stage: str, unit: int, records: Iterable[BaseModel]) -> None:
         """Mark a unit as done. Call this only once everything that its records describe is in place."""

@@ -1,19 +1,25 @@
 """Where things are in a run folder, and how to read them."""
 
-import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import xxhash
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from carom.errors import CaromError
-from carom.store.schema import ImageRecord, Manifest, Results, VictimRecord
+from carom.store.schema import FORMAT, ImageRecord, Location, Manifest, Results, VictimRecord
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 Stored = TypeVar("Stored", bound=BaseModel)
+
+_PNG_ENDING = b"IEND\xaeB`\x82"
+_CLASS_NAMES = TypeAdapter[list[str] | None](list[str] | None)
 
 
 def file_name(text: str, identity: str | None = None) -> str:
@@ -22,20 +28,43 @@ def file_name(text: str, identity: str | None = None) -> str:
     return f"{readable or 'x'}-{xxhash.xxh3_64_hexdigest((identity or text).encode())[:10]}"
 
 
-def _parse(kind: type[Stored], text: bytes, path: Path) -> Stored:
+def damaged(path: Path) -> CaromError:
+    return CaromError(f"{path} is missing, or was changed after the run saved it. Restore it, or start a new run.")
+
+
+def parse(kind: type[Stored], text: bytes, path: Path) -> Stored:
     try:
         return kind.model_validate_json(text)
-    except ValidationError:
-        raise CaromError(f"{path} is damaged, or was written by another program or version.") from None
+    except ValidationError as error:
+        formats = [problem["input"] for problem in error.errors() if problem["loc"] == ("format",)]
+    if formats and isinstance(formats[0], int) and formats[0] > FORMAT:
+        raise CaromError(f"{path} has format {formats[0]}, which a later carom wrote. Upgrade carom to read it.")
+    raise CaromError(f"{path} is damaged, or was written by another program. Restore it, or give another folder.")
 
 
 def read_json(kind: type[Stored], path: Path) -> Stored:
-    return _parse(kind, path.read_bytes(), path)
+    return parse(kind, path.read_bytes(), path)
 
 
-def read_lines(kind: type[Stored], path: Path) -> Iterator[Stored]:
+def read_lines(kind: type[Stored], path: Path, count: int) -> Iterator[Stored]:
+    """The records of a file that must have `count` of them."""
+    if not path.is_file():
+        raise damaged(path)
     with path.open("rb") as lines:
-        yield from (_parse(kind, line, path) for line in lines)
+        found = sum(1 for _ in lines)
+        if found != count:
+            raise CaromError(f"{path} has {found} records, but the run saved {count}. Restore it, or start a new run.")
+        lines.seek(0)
+        yield from (parse(kind, line, path) for line in lines)
+
+
+def is_whole_png(path: Path) -> bool:
+    """Whether the file is there and was not cut short. Its pixels are checked when they are scored."""
+    if not path.is_file() or path.stat().st_size < len(_PNG_ENDING):
+        return False
+    with path.open("rb") as file:
+        file.seek(-len(_PNG_ENDING), os.SEEK_END)
+        return file.read() == _PNG_ENDING
 
 
 @dataclass(frozen=True)
@@ -57,6 +86,10 @@ class RunFolder:
     @property
     def images_file(self) -> Path:
         return self.path / "images.jsonl"
+
+    @property
+    def probes_file(self) -> Path:
+        return self.path / "probes.npy"
 
     def victim_file(self, victim: str) -> Path:
         return self.path / "victims" / f"{file_name(victim)}.jsonl"
@@ -80,16 +113,62 @@ class RunFolder:
         if not self.results_file.is_file():
             self.manifest()
             raise CaromError(f"The run in {self.path} is unfinished. Repeat the command that started it.")
-        return read_json(Results, self.results_file)
+        results = read_json(Results, self.results_file)
+        results._location = Location(self.path)
+        return results
+
+    def to_frame(self, per_image: bool = False) -> "DataFrame":
+        """See `Results.to_frame`."""
+        return self.results().to_frame(per_image)
+
+    def _repr_html_(self) -> str | None:
+        return self.results()._repr_html_() if self.results_file.is_file() else None
 
     def class_names(self) -> list[str] | None:
         """A name for each class index, where a surrogate or the data has them."""
-        return json.loads(self.classes_file.read_bytes()) if self.classes_file.is_file() else None
+        try:
+            return _CLASS_NAMES.validate_json(self.classes_file.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            raise damaged(self.classes_file) from None
+
+    def has_class_names(self) -> bool:
+        """Whether `class_names` can be read."""
+        try:
+            self.class_names()
+        except CaromError:
+            return False
+        return True
+
+    def records(self) -> Iterator[ImageRecord]:
+        """A record for each image of the data, skipped or not, in the data's order."""
+        return read_lines(ImageRecord, self.images_file, self.manifest().data.count)
 
     def images(self) -> Iterator[ImageRecord]:
         """The images that were attacked, in the data's order."""
-        return (record for record in read_lines(ImageRecord, self.images_file) if not record.skipped)
+        return (record for record in self.records() if not record.skipped)
 
     def predictions(self, victim: str) -> Iterator[VictimRecord]:
         """One record for each of `images()`, in the same order. `victim` is a key of `results().victims`."""
-        return read_lines(VictimRecord, self.victim_file(victim))
+        return read_lines(VictimRecord, self.victim_file(victim), self.results().n)
+
+    def has_whole_records(self, victim: str) -> bool:
+        """Whether `predictions` can be read, and are those of `images()`."""
+        ids = [image.id for image in self.images()]
+        try:
+            return ids == [record.id for record in self.predictions(victim)]
+        except CaromError:
+            return False
+
+    def broken_image(self, records: Iterable[ImageRecord]) -> Path | None:
+        """The first file of these records that is missing or cut short."""
+        saved = (record.id for record in records if not record.skipped)
+        paths = (path for image_id in saved for path in (self.clean(image_id), self.adversarial(image_id)))
+        return next((path for path in paths if not is_whole_png(path)), None)
+
+    def check_images(self) -> None:
+        """Refuse a finished run that has lost any of its images or their records."""
+        if not (self.path / "clean").is_dir():
+            raise CaromError(f"{self.path} has results, but its images are gone. Give another folder.")
+        broken = self.broken_image(self.records())
+        if broken:
+            raise damaged(broken)

@@ -1,10 +1,18 @@
 """What a run folder stores. Rates are fractions, and distances are on the [0,1] pixel scale."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Final, Literal
 
 from pydantic import BaseModel, BeforeValidator
 
+from carom.errors import CaromError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 ABSTAINED = -1
+FORMAT: Final = 2  # A field that it added has a default, which is what format 1 reads as.
 
 Interval = tuple[float, float]
 Norm = Literal["linf", "l2"]
@@ -21,11 +29,31 @@ class AttackInfo(BaseModel):
     settings: dict[str, Any]
 
 
-class SurrogateInfo(BaseModel):
+class Fingerprint(BaseModel):
+    """What one classifier does on the run's probe images, without carom's defences."""
+
+    defences: str | None  # those in front of it
+    tensors: list[str]  # a short hash of each tensor of weights; stored only for a surrogate
+    outputs: str  # centred logits, a row for each probe: little-endian float32 in base64
+    columns: int  # many classes are projected on fewer columns
+    magnitude: float  # the RMS of the logits
+    noise: float  # how far rounding or its own draws move `outputs`; 0 for an ordinary model
+    low_precision: bool  # its weights have fewer than 32 bits, or cannot be seen
+    saturated: bool  # its outputs hardly tell the probes apart
+    machine: str | None  # where the outputs would repeat; None if they repeat nowhere
+
+
+class ModelInfo(BaseModel):
     name: str  # as typed
     spec: str | None = None  # loads it again, with any --mean and --std; None for a module given from Python
+    origins: list[str] = []  # the published weights that the name stood for
     digest: str  # of the weights alone
-    behaviour: str  # what else decides its output: preprocessing and defences
+    behaviour: str  # the preprocessing and defences that carom puts round it
+    probes: str | None = None  # the digest of the probe images
+    fingerprints: list[Fingerprint] = []  # one for each classifier in it
+
+
+class SurrogateInfo(ModelInfo):
     weight: float = 1.0  # within an ensemble
 
 
@@ -40,7 +68,7 @@ class DataInfo(BaseModel):
 class Manifest(BaseModel):
     """run.json: written before any image, and compared when a run resumes."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = FORMAT
     attack: AttackInfo | None  # None for another tool's images
     eps: float
     norm: Norm
@@ -80,6 +108,8 @@ class ImageRecord(BaseModel, validate_assignment=True):
     gradients: int = 0
     precision: str = ""
     seconds: float = 0.0
+    tuning: list[str] = []  # as in `Results`; only the first image of each batch has this and the next
+    fallbacks: list[str] = []
 
 
 class VictimRecord(BaseModel):
@@ -92,13 +122,12 @@ class VictimRecord(BaseModel):
     fooled: bool  # the prediction is not the label or, in a targeted run, is the target
 
 
-class VictimInfo(BaseModel):
-    name: str  # as typed
-    spec: str | None = None  # as for a surrogate
-    digest: str
-    behaviour: str
+class VictimInfo(ModelInfo):
     defences: str | None  # every defence with all its arguments
-    white_box: bool  # it has the weights of a surrogate
+    white_box: bool  # it is a surrogate, in any precision or file format, with no defence that the attack did not see
+    grey_box: bool = False  # it has a surrogate's weights, behind or beside something that the attack did not see
+    random: bool = False  # it makes draws of its own, and got fresh ones for every image
+    fallbacks: list[str] = []  # where it could not be run as asked, what ran and why
 
 
 class VictimResult(VictimInfo):
@@ -116,6 +145,13 @@ class VictimResult(VictimInfo):
     success_of_correct_interval: Interval | None
 
 
+@dataclass(frozen=True)
+class Location:
+    """The folder that results were read from. It is not stored, and plays no part when results are compared."""
+
+    path: Path | None = field(default=None, compare=False)
+
+
 class Results(Manifest):
     """results.json: the manifest, and summaries derived from the records."""
 
@@ -125,7 +161,29 @@ class Results(Manifest):
     over_budget: list[str]
     gradients: float  # counted, per image
     seconds: float  # crafting, summed over images and workers
+    tuning: list[str] = []  # the passes that made the surrogate faster
+    fallbacks: list[str] = []  # what the engine tried on the surrogate and dropped, and why
     distortion: Distortion  # the largest L∞ and L2; the mean RMS, PSNR and SSIM
     victims: dict[str, VictimResult]
-    transfer_mean: float | None  # mean success over victims that are not white-box
+    transfer_mean: float | None  # mean success over the victims that are neither white-box nor grey-box
     notes: list[str]  # sentences that a reader of the figures must see
+    _location: Location = Location()
+
+    @property
+    def path(self) -> Path:
+        """The run's folder."""
+        if self._location.path is None:
+            raise CaromError("These results were not read from a folder. Use RunFolder(path).results().")
+        return self._location.path
+
+    def to_frame(self, per_image: bool = False) -> "DataFrame":
+        """A pandas table with a row for each victim or, with `per_image`, for each victim and image."""
+        from carom.store.folder import RunFolder
+        from carom.store.frames import run_frame
+
+        return run_frame(self, RunFolder(self.path) if per_image else None)
+
+    def _repr_html_(self) -> str:
+        from carom.store.frames import run_html
+
+        return run_html(self)

@@ -1,53 +1,93 @@
 """results.json, derived from the records one line at a time."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
 from carom.errors import CaromError
 from carom.statistics import wilson
-from carom.store.folder import RunFolder, read_lines
-from carom.store.schema import ABSTAINED, Distortion, ImageRecord, Results, VictimInfo, VictimResult
+from carom.store.folder import RunFolder
+from carom.store.identity import difference
+from carom.store.schema import ABSTAINED, FORMAT, Distortion, Results, VictimInfo, VictimResult
 
 _NAMES_SHOWN = 5
 
 
+class _Means:
+    """Running means by name. A value of None is left out."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, float] = defaultdict(float)
+        self.counts = Counter[str]()
+
+    def add(self, **values: float | None) -> None:
+        for name, value in values.items():
+            if value is not None:
+                self.sums[name] += value
+                self.counts[name] += 1
+
+    def get(self, name: str) -> float | None:
+        return self.sums[name] / self.counts[name] if self.counts[name] else None
+
+
 def summarise(folder: RunFolder) -> Results:
     """The results of a run whose images are made, before any victim."""
-    skipped, flagged, over_budget, precisions = {}, [], [], set()
-    sums, counts, linf, l2 = Counter[str](), Counter[str](), 0.0, 0.0
-    for record in read_lines(ImageRecord, folder.images_file):
-        if not (distortion := record.distortion):
+    skipped: dict[str, str] = {}
+    flagged: list[str] = []
+    over_budget: list[str] = []
+    precisions: set[str] = set()
+    tuning: dict[str, None] = {}
+    fallbacks: dict[str, None] = {}
+    means = _Means()
+    linf = l2 = 0.0
+    for record in folder.records():
+        distortion = record.distortion
+        if distortion is None:
             skipped[record.id] = record.skipped or ""
             continue
-        flagged += [record.id] * record.flagged
-        over_budget += [record.id] * record.over_budget
+        if record.flagged:
+            flagged.append(record.id)
+        if record.over_budget:
+            over_budget.append(record.id)
         precisions.add(record.precision)
-        linf, l2 = max(linf, distortion.linf), max(l2, distortion.l2)
-        values = distortion.model_dump(exclude_none=True) | {"gradients": record.gradients, "seconds": record.seconds}
-        sums.update(values)
-        counts.update(values.keys())
-    if not counts:
+        tuning |= dict.fromkeys(record.tuning)
+        fallbacks |= dict.fromkeys(record.fallbacks)
+        linf = max(linf, distortion.linf)
+        l2 = max(l2, distortion.l2)
+        means.add(rms=distortion.rms, psnr=distortion.psnr, ssim=distortion.ssim)
+        means.add(gradients=record.gradients, seconds=record.seconds)
+    n = means.counts["rms"]
+    if not n:
         raise CaromError("No image could be attacked. {}: {}".format(*next(iter(skipped.items()))))
-    means = {key: sums[key] / count for key, count in counts.items()}
     manifest = folder.manifest()
     # A surrogate that disagrees with itself in the chosen precision ran in full.
     used = " and ".join(sorted(precisions)) or manifest.precision
     results = Results(
         **dict(manifest.model_copy(update={"precision": used})),
-        n=counts["rms"],
+        n=n,
         skipped=skipped,
         flagged=flagged,
         over_budget=over_budget,
-        gradients=means["gradients"],
-        seconds=sums["seconds"],
-        distortion=Distortion(linf=linf, l2=l2, rms=means["rms"], psnr=means.get("psnr"), ssim=means.get("ssim")),
+        gradients=means.sums["gradients"] / n,
+        seconds=means.sums["seconds"],
+        tuning=list(tuning),
+        fallbacks=list(fallbacks),
+        distortion=Distortion(
+            linf=linf, l2=l2, rms=means.sums["rms"] / n, psnr=means.get("psnr"), ssim=means.get("ssim")
+        ),
         victims={},
         transfer_mean=None,
         notes=[],
     )
-    return results.model_copy(update={"notes": _notes(results)})
+    return derived(results)
+
+
+def derived(results: Results) -> Results:
+    """`results` with the transfer mean and the notes that follow from its victims."""
+    return results.model_copy(
+        update={"transfer_mean": transfer_mean(results.victims.values()), "notes": _notes(results)}
+    )
 
 
 def with_victim(folder: RunFolder, victim: VictimInfo) -> Results:
@@ -60,7 +100,9 @@ def with_victim(folder: RunFolder, victim: VictimInfo) -> Results:
         counts["fooled_of_correct"] += record.fooled and record.clean_correct
         counts["misclassified"] += record.adversarial != image.label
         counts["abstained"] += record.adversarial == ABSTAINED
-    n, correct, of_correct = counts["n"], counts["clean_correct"], counts["fooled_of_correct"]
+    n = counts["n"]
+    correct = counts["clean_correct"]
+    of_correct = counts["fooled_of_correct"]
     results = folder.results()
     fields: dict[str, Any] = {**dict(victim), **counts}
     results.victims[victim.name] = VictimResult(
@@ -72,18 +114,26 @@ def with_victim(folder: RunFolder, victim: VictimInfo) -> Results:
         success_of_correct=of_correct / correct if correct else None,
         success_of_correct_interval=wilson(of_correct, correct) if correct else None,
     )
-    results.transfer_mean = transfer_mean(results.victims.values())
-    results.notes = _notes(results)
-    return results
+    results.format = FORMAT
+    return derived(results)
 
 
 def transfer_victims(victims: Iterable[VictimResult]) -> list[VictimResult]:
     """The victims that count in the transfer mean: the black boxes, with a model that was named twice counted once."""
-    distinct: dict[tuple[object, ...], VictimResult] = {}
+    counted: list[VictimResult] = []
     for victim in victims:
-        if not victim.white_box:
-            distinct.setdefault((victim.digest, victim.behaviour, victim.fooled), victim)
-    return list(distinct.values())
+        is_black_box = not (victim.white_box or victim.grey_box)
+        if is_black_box and not any(_is_same_model(victim, other) for other in counted):
+            counted.append(victim)
+    return counted
+
+
+def _is_same_model(one: VictimResult, other: VictimResult) -> bool:
+    if (one.fooled, one.clean_correct) != (other.fooled, other.clean_correct) and not (one.random and other.random):
+        return False
+    if not one.fingerprints and not other.fingerprints:
+        return (one.digest, one.behaviour) == (other.digest, other.behaviour)
+    return difference(one, other) is None
 
 
 def transfer_mean(victims: Iterable[VictimResult]) -> float | None:
@@ -116,7 +166,15 @@ def _notes(results: Results) -> list[str]:
             f"{len(results.over_budget)} of {results.n} images break the {results.norm} budget of "
             f"{results.eps * 255:g}/255, and are counted all the same: {_listing(results.over_budget)}."
         )
+    is_format_1 = not all(surrogate.fingerprints for surrogate in results.surrogates)
+    if is_format_1 and any(victim.fingerprints for victim in transfer_victims(results.victims.values())):
+        notes.append(
+            "This run knows its surrogate only by its weights, as format 1 did. A copy of it in another precision or "
+            "file format would count in the transfer mean."
+        )
     for name, victim in results.victims.items():
+        if victim.random:
+            notes.append(f"{name} is random. Each image got fresh draws, so its rates are those of a single try.")
         if wilson(victim.clean_correct, victim.n)[0] <= 1 / results.classes and victim.clean_accuracy <= 0.5:
             notes.append(
                 f"{name} classifies only {victim.clean_correct} of {victim.n} clean images correctly, which may be "

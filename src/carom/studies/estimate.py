@@ -35,17 +35,18 @@ def _timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _probe(job: AttackJob) -> tuple[float, int]:
+def _trial(job: AttackJob) -> tuple[float, int]:
     """Seconds per gradient, and the bytes of one adversarial file."""
-    task, probe = job.task, attack("MI", steps=2)
+    task = job.task
+    timed = attack("MI", steps=2)
     clean = task.example.expand(task.surrogate.classifier.batch_size(task.example), -1, -1, -1)
     labels = torch.zeros(len(clean), dtype=torch.long)
     craft = partial(
-        probe.craft, task.surrogate.model, clean / 255, labels, precision=job.precision, device=job.worker.device
+        timed.craft, task.surrogate.model, clean / 255, labels, precision=job.precision, device=job.worker.device
     )
-    seconds = _timed(craft) / (len(clean) * probe.cost)
+    seconds = _timed(craft) / (len(clean) * timed.cost)
     noisy = attack("Noise").craft(task.surrogate.model, clean[:1] / 255, labels[:1], device=job.worker.device).images
-    return seconds, len(encode_png(quantise(clean[:1], noisy, probe.eps, "linf")[0]))
+    return seconds, len(encode_png(quantise(clean[:1], noisy, timed.eps, "linf")[0]))
 
 
 def estimate(study: Study) -> Estimate:
@@ -56,17 +57,20 @@ def estimate(study: Study) -> Estimate:
     classes: dict[torch.Size, int] = {}
     folders: dict[torch.Size, list[RunFolder]] = {}
     for key in study.plan.runs:
-        probes: dict[tuple[torch.Size, str], tuple[float, int]] = {}
+        trials: dict[tuple[torch.Size, str], tuple[float, int]] = {}
         for job in study.jobs(key):
             shape = job.task.example.shape
             folders.setdefault(shape, []).append(job.folder)
             if shape not in examples:
-                examples[shape], classes[shape] = job.task.example, job.task.classes
+                examples[shape] = job.task.example
+                classes[shape] = job.task.classes
                 total.disk += count * len(encode_png(job.task.example)) * (not job.folder.started())
-            if left := job.images_left():
-                if (shape, job.precision) not in probes:
-                    probes[shape, job.precision] = _probe(job)
-                seconds, size = probes[shape, job.precision]
+            left = job.images_left()
+            if left:
+                total.disk += job.probes.images.numel() * (not job.folder.started())
+                if (shape, job.precision) not in trials:
+                    trials[shape, job.precision] = _trial(job)
+                seconds, size = trials[shape, job.precision]
                 total.runs_left += 1
                 total.gradients += left * job.attack.cost * len(key[0])
                 total.seconds += left * job.attack.cost * seconds
@@ -74,9 +78,9 @@ def estimate(study: Study) -> Estimate:
     for victim in study.victims:
         classifier = Classifier(victim.name, victim.load(), study.worker)
         for shape, example in examples.items():
-            if left := sum(
-                not (run.results_file.exists() and victim.name in run.results().victims) for run in folders[shape]
-            ):
+            scored = [run.results_file.exists() and victim.name in run.results().victims for run in folders[shape]]
+            left = scored.count(False)
+            if left:
                 classifier.predict({"the first image": example}, classes[shape])
                 batch = example.expand(classifier.batch_size(example), -1, -1, -1)
                 total.seconds += (left + 1) * count * _timed(partial(classifier.logits, batch)) / len(batch)

@@ -11,7 +11,7 @@ from carom.errors import CaromError, suggest
 from carom.studies import shipped
 from carom.studies.schema import AttackEntry, ModelEntry, StudyFile, SurrogateEntry
 
-Table = TypeVar("Table", bound=BaseModel)
+Checked = TypeVar("Checked", bound=BaseModel)
 
 _KEYS = {key for table in (StudyFile, AttackEntry, SurrogateEntry, ModelEntry) for key in table.model_fields}
 
@@ -37,7 +37,7 @@ def read_study(file_or_name: str | Path) -> StudyFile:
     return validate(StudyFile, {"title": path.stem} | table, str(path))
 
 
-def validate(kind: type[Table], table: dict[str, Any], where: str) -> Table:
+def validate(kind: type[Checked], table: dict[str, Any], where: str) -> Checked:
     try:
         return kind.model_validate(table)
     except ValidationError as error:

@@ -2,11 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from carom.errors import CaromError
 from carom.store.folder import RunFolder, read_json
 from carom.store.schema import Results
+from carom.store.summary import derived
+from carom.studies.frames import study_frame, study_html
 from carom.studies.schema import Cell, StudyIndex
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,25 @@ class StudyFolder:
         return RunFolder(self.path / cell.folder)
 
     def results(self) -> list[tuple[Cell, Results]]:
-        """The cells whose images are crafted. In an unfinished study, their results may still lack victims."""
-        cells = self.index().cells
-        return [(cell, self.run(cell).results()) for cell in cells if self.run(cell).results_file.is_file()]
+        """The cells whose images are crafted, each with those of the study's victims that it has been scored on.
+
+        A cell's folder keeps a victim that was dropped from the study, so that adding it again costs nothing.
+        """
+        index = self.index()
+        specs = [victim.specs[0] for victim in index.victims]
+        found = []
+        for cell in index.cells:
+            if self.run(cell).results_file.is_file():
+                results = self.run(cell).results()
+                victims = {spec: results.victims[spec] for spec in specs if spec in results.victims}
+                if victims.keys() != results.victims.keys():
+                    results = derived(results.model_copy(update={"victims": victims}))
+                found.append((cell, results))
+        return found
+
+    def to_frame(self, per_image: bool = False) -> "DataFrame":
+        """A pandas table with a row for each cell and victim or, with `per_image`, for each image too."""
+        return study_frame(self, per_image)
+
+    def _repr_html_(self) -> str:
+        return study_html(self)

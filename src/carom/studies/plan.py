@@ -9,13 +9,13 @@ from itertools import product
 
 from carom.attacks.attack import Attack, attack
 from carom.errors import CaromError, suggest
-from carom.runs.classifiers import check_weights
+from carom.models.ensemble import checked_weights
 from carom.runs.job import describe
 from carom.runs.pixels import check_budget
 from carom.store.folder import file_name
-from carom.studies.cast import Cast, surrogate_role
 from carom.studies.file import validate
-from carom.studies.schema import AttackEntry, Cell, Options, StudyFile, StudyIndex, StudyModel, Value
+from carom.studies.roles import Roles, surrogate_role
+from carom.studies.schema import AttackEntry, Cell, Settings, StudyFile, StudyIndex, StudyModel, Value
 
 MAX_CELLS = 10_000
 
@@ -32,15 +32,15 @@ class Variant:
     point: dict[str, Value]
     baseline: str | None  # as the file gives it
     attack: Attack
-    options: Options
+    settings: Settings
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PlannedRun:
     """What to craft into one folder."""
 
     attack: Attack
-    options: Options
+    settings: Settings
     seed: int
 
 
@@ -51,7 +51,7 @@ SurrogateKey = tuple[tuple[str, ...], tuple[float, ...] | None]
 @dataclass(frozen=True)
 class Plan:
     index: StudyIndex  # still without the data's digest
-    runs: dict[SurrogateKey, dict[str, Recipe]]  # by surrogate, then by folder
+    runs: dict[SurrogateKey, dict[str, PlannedRun]]  # by surrogate, then by folder
 
 
 def _fill(template: str, point: Mapping[str, Value]) -> str:
@@ -61,7 +61,7 @@ def _fill(template: str, point: Mapping[str, Value]) -> str:
 def _sweep(study: StudyFile, entry: AttackEntry) -> dict[str, list[Value]]:
     """The entry's own sweep, and as much of the study's as applies to it."""
     blanks = set(_PLACEHOLDER.findall(entry.name))
-    open_to_study = blanks | (Options.model_fields.keys() - entry.model_fields_set)
+    open_to_study = blanks | (Settings.model_fields.keys() - entry.model_fields_set)
     sweep = {key: values for key, values in study.sweep.items() if key in open_to_study} | entry.sweep
     for key in blanks - sweep.keys():
         raise CaromError(f"{entry.name} has {{{key}}}, but no values for it. Add sweep.{key} = [...].")
@@ -70,7 +70,7 @@ def _sweep(study: StudyFile, entry: AttackEntry) -> dict[str, list[Value]]:
 
 
 def _check_sweep(sweep: Mapping[str, object], blanks: set[str]) -> None:
-    known = blanks | Options.model_fields.keys()
+    known = blanks | Settings.model_fields.keys()
     for key in sweep.keys() - known:
         raise CaromError(
             f"sweep.{key} changes nothing.{suggest(key, known)} To sweep a part's argument, "
@@ -78,28 +78,38 @@ def _check_sweep(sweep: Mapping[str, object], blanks: set[str]) -> None:
         )
 
 
+def _merged(study: StudyFile, entry: AttackEntry, swept: Mapping[str, Value], series: str) -> Settings:
+    """The study's settings, under the entry's, under the swept values."""
+    keys = set(Settings.model_fields)
+    merged: dict[str, object] = {}
+    for section in (study, entry):
+        merged = _overridden(merged, section.model_dump(include=keys, exclude_unset=True))
+    return validate(Settings, _overridden(merged, swept), f"the sweep of {series}")
+
+
+def _overridden(wider: dict[str, object], narrower: Mapping[str, object]) -> dict[str, object]:
+    # Steps and gradients both set the length, so the narrower place wins.
+    cancelled = {"gradients": None} if "steps" in narrower else {}
+    return {**wider, **cancelled, **narrower}
+
+
 def _variants(study: StudyFile, entry: AttackEntry, sweep: dict[str, list[Value]]) -> Iterator[Variant]:
-    series, blanks = entry.label or entry.name, _PLACEHOLDER.findall(entry.name)
+    series = entry.label or entry.name
+    blanks = _PLACEHOLDER.findall(entry.name)
     for values in product(*sweep.values()):
         point = dict(zip(sweep, values, strict=True))
         unnamed = ", ".join(f"{key}={value}" for key, value in point.items() if f"{{{key}}}" not in series)
         label = _fill(series, point) + (f" ({unnamed})" if unnamed else "")
-        settings: dict[str, object] = {}
-        swept = {key: value for key, value in point.items() if key not in blanks}
-        keys = set(Options.model_fields)
-        for layer in (*(table.model_dump(include=keys, exclude_unset=True) for table in (study, entry)), swept):
-            # Steps and gradients both set the length, so the narrower place wins.
-            settings |= ({"gradients": None} if "steps" in layer else {}) | layer
-        options = validate(Options, settings, f"the sweep of {series}")
+        settings = _merged(study, entry, {key: value for key, value in point.items() if key not in blanks}, series)
         try:
             made = attack(
-                _fill(entry.name, point), **options.model_dump(include={"eps", "steps", "alpha", "norm", "loss"})
+                _fill(entry.name, point), **settings.model_dump(include={"eps", "steps", "alpha", "norm", "loss"})
             )
-            made = made.with_cost(options.gradients) if options.gradients and made.cost else made
+            made = made.with_cost(settings.gradients) if settings.gradients and made.cost else made
             check_budget(made.eps)
         except CaromError as error:
             raise CaromError(f"In the study's attack {label}: {error}") from None
-        yield Variant(label, series, point, entry.baseline, made, options)
+        yield Variant(label, series, point, entry.baseline, made, settings)
 
 
 def _all_variants(study: StudyFile) -> list[Variant]:
@@ -110,14 +120,14 @@ def _all_variants(study: StudyFile) -> list[Variant]:
         raise CaromError(f"The study has {cells:,} cells, and the limit is {MAX_CELLS:,}. Shorten its sweeps.")
     variants: dict[str, Variant] = {}
     for variant in (variant for entry, sweep in sweeps for variant in _variants(study, entry, sweep)):
-        if _settings(variants.setdefault(variant.label, variant)) != _settings(variant):
+        if _identity(variants.setdefault(variant.label, variant)) != _identity(variant):
             raise CaromError(f"Two different attacks are both called {variant.label}. Give one of them a label.")
     return list(variants.values())
 
 
-def _settings(variant: Variant) -> str:
-    options = variant.options.model_dump(include={"size", "target", "precision"})
-    options["targeted"] = variant.options.targeted or variant.options.target is not None
+def _identity(variant: Variant) -> str:
+    options = variant.settings.model_dump(include={"size", "target", "precision"})
+    options["targeted"] = variant.settings.targeted or variant.settings.target is not None
     return json.dumps([describe(variant.attack).settings, options], sort_keys=True)
 
 
@@ -152,32 +162,33 @@ def _paper(study: StudyFile, labels: list[str]) -> dict[tuple[str, str], dict[st
 
 
 def plan_study(study: StudyFile, stand_ins: bool = False, models: Mapping[str, str] | None = None) -> Plan:
-    cast, variants = Cast(study, stand_ins, models or {}), _all_variants(study)
+    roles = Roles(study, stand_ins, models or {})
+    variants = _all_variants(study)
     paper = _paper(study, [variant.label for variant in variants])
     baselines = {variant.label: _baseline(variant, variants) for variant in variants}
     left_out: list[str] = []
     # Where one model plays several roles, it is listed once, under the first.
     victims: dict[str, StudyModel] = {}
     for role in study.victims:
-        if victim := cast.model(role):
+        if victim := roles.model(role):
             victims.setdefault(victim.specs[0], victim)
         else:
             left_out.append(role)
 
     surrogates: dict[str, StudyModel] = {}
-    runs: dict[SurrogateKey, dict[str, Recipe]] = {}
+    runs: dict[SurrogateKey, dict[str, PlannedRun]] = {}
     cells = []
     for entry in study.surrogates:
-        check_weights(entry.weights, len(entry.members))
-        if not (surrogate := cast.surrogate(entry)):
+        checked_weights(entry.weights, len(entry.members))
+        if not (surrogate := roles.surrogate(entry)):
             left_out.append(surrogate_role(entry))
         if not surrogate or surrogates.setdefault(surrogate.name, surrogate) is not surrogate:
             continue
         key = tuple(surrogate.specs), tuple(entry.weights) if entry.weights else None
         for variant, seed in product(variants, dict.fromkeys(study.seeds)):
             readable = f"{_ARGUMENTS.sub('', variant.attack.recipe)} seed {seed}"
-            folder = f"cells/{file_name(readable, json.dumps([key, _settings(variant), seed]))}"
-            runs.setdefault(key, {}).setdefault(folder, Recipe(variant.attack, variant.options, seed))
+            folder = f"cells/{file_name(readable, json.dumps([key, _identity(variant), seed]))}"
+            runs.setdefault(key, {}).setdefault(folder, PlannedRun(variant.attack, variant.settings, seed))
             printed = paper.get((surrogate.role, variant.label), {})
             cell = Cell(
                 folder=folder,

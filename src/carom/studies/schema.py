@@ -31,12 +31,12 @@ OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else 
 Value = bool | int | float | str
 
 
-class Table(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
 
 
-class Options(Table):
-    """Settings for the whole study, for one attack, or to sweep. The narrowest place wins."""
+class Settings(Section):
+    """For the whole study, for one attack, or to sweep. The narrowest place wins."""
 
     eps: Number | None = None
     steps: Count | None = None
@@ -50,7 +50,7 @@ class Options(Table):
     precision: Annotated[Precision, BeforeValidator(_lower)] = "auto"
 
 
-class Swept(Options):
+class Swept(Settings):
     # Each key is an option above, or fills a {key} in the attack's name. Several keys give their product.
     sweep: dict[str, Annotated[list[Value], Field(min_length=1)]] = {}
 
@@ -61,13 +61,13 @@ class AttackEntry(Swept):
     baseline: str | None = None  # the label of the attack to compare it with
 
 
-class SurrogateEntry(Table):
+class SurrogateEntry(Section):
     members: Annotated[list[str], OneOrMore, Field(min_length=1)]
     weights: list[Number] | None = None
     name: str | None = None  # by default the members, joined by " + "
 
 
-class ModelEntry(Table):
+class ModelEntry(Section):
     spec: str | None = None  # by default the entry's own name; it may end with another entry's: "jpeg+Inc-v3"
     stand_in: str | None = None  # without one, --stand-ins leaves the model out
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from carom.distributed import Progress, Worker
 from carom.errors import CaromError
-from carom.runs.classifiers import Surrogate
-from carom.runs.craft import Twins, craft
+from carom.runs.craft import CleanFolders, craft
 from carom.runs.job import AttackJob
-from carom.runs.score import score_all
-from carom.runs.sources import Source
+from carom.runs.score import check_victims, score_all
+from carom.runs.sources import NamedModel
+from carom.runs.surrogates import LoadedSurrogate
 from carom.runs.task import DataSource, Inputs, Task, open_inputs
 from carom.store.files import Scratch, check_folder
 from carom.store.folder import RunFolder
@@ -39,15 +39,17 @@ class Study:
         progress: Progress | None = None,
     ) -> None:
         self.plan: Plan = plan_study(file if isinstance(file, StudyFile) else read_study(file), stand_ins, models)
-        self.folder, self._accuracy_check = StudyFolder(Path(out)), accuracy_check
+        self.folder = StudyFolder(Path(out))
+        self._accuracy_check = accuracy_check
+        self._checked_shapes: set[object] = set()
         check_folder(self.folder.path, self.folder.index_file.name)
         self.worker = Worker(device, batch_size, progress)
         self.inputs: Inputs = open_inputs(data, limit, label_base)
         self.index = self.plan.index.model_copy(update={"data_digest": self.inputs.digest})
         self._check_extends()
-        self.victims = [Source(victim.specs[0], victim.specs[0]) for victim in self.index.victims]
+        self.victims = [NamedModel(victim.specs[0], victim.specs[0]) for victim in self.index.victims]
         for spec in dict.fromkeys(spec for model in self.index.surrogates + self.index.victims for spec in model.specs):
-            Source(spec, spec).check()
+            NamedModel(spec, spec).check()
 
     def _check_extends(self) -> None:
         """Refuse a folder whose cells would come to mean something else. Adding and dropping cells is fine."""
@@ -56,48 +58,66 @@ class Study:
         stored = self.folder.index()
         if not any(self.folder.run(cell).started() for cell in stored.cells):
             return
-        there, here = _folders(stored), _folders(self.index)
+        there = _folders(stored)
+        here = _folders(self.index)
+        changed = [key for key in there if key in here and here[key] != there[key]]
+        fix = "Give another folder."
         if stored.data_digest != self.index.data_digest:
             problem = "was made with other data, or another --limit"
-        elif changed := [key for key in there if here.get(key, there[key]) != there[key]]:
-            problem = "has {1} on {0} with other settings or models".format(*changed[0])
+        elif changed:
+            surrogate, attack, _ = changed[0]
+            problem = f"has {attack} on {surrogate} with other settings or models"
+            fix = (
+                "If the file is the same, the source of your own part or loss has changed, or this version of carom "
+                "defines the attack differently. Give another folder, or give that attack a new label."
+            )
         elif not set(there.values()) & set(here.values()):
             problem = "holds another study"
         else:
             return
-        raise CaromError(f"{self.folder.path} {problem}, and was left untouched. Give another folder.")
+        raise CaromError(f"{self.folder.path} {problem}, and was left untouched. {fix}")
 
     def jobs(self, key: SurrogateKey) -> list[AttackJob]:
         """Load one surrogate, and check every run on it."""
         specs, weights = key
-        surrogate = Surrogate([Source(spec, spec) for spec in specs], weights, self.worker)
-        recipes = self.plan.runs[key]
-        tasks = {size: Task(self.inputs, surrogate, size) for size in {one.options.size for one in recipes.values()}}
+        surrogate = LoadedSurrogate([NamedModel(spec, spec) for spec in specs], weights, self.worker)
+        runs = self.plan.runs[key]
+        tasks = {size: Task(self.inputs, surrogate, size) for size in {run.settings.size for run in runs.values()}}
         jobs = []
-        for path, recipe in recipes.items():
-            options, folder = recipe.options, RunFolder(self.folder.path / path)
-            task = tasks[options.size]
-            target = task.resolve_target(options.targeted, options.target)
-            jobs.append(AttackJob(folder, task, self.worker, recipe.attack, recipe.seed, target, options.precision))
+        for path, run in runs.items():
+            folder = RunFolder(self.folder.path / path)
+            task = tasks[run.settings.size]
+            target = task.resolve_target(run.settings.targeted, run.settings.target)
+            jobs.append(AttackJob(folder, task, self.worker, run.attack, run.seed, target, run.settings.precision))
         if self._accuracy_check and not any(job.folder.started() for job in jobs):
             jobs[0].task.check_accuracy()
         return jobs
 
+    def _check_victims(self, jobs: list[AttackJob]) -> None:
+        """Try the user's own victims once on each shape of image that is still to be crafted."""
+        for job in jobs:
+            shape = (job.task.example.shape, job.task.classes)
+            if shape not in self._checked_shapes and not job.folder.results_file.exists():
+                self._checked_shapes.add(shape)
+                check_victims(self.victims, job.task, job.probes, self.worker)
+
     def run(self) -> StudyFolder:
-        worker, scratch = self.worker, Scratch(self.folder.path)
-        twins: Twins = {}
+        worker = self.worker
+        scratch = Scratch(self.folder.path)
+        clean_folders: CleanFolders = {}
         with worker.holding(self.folder.path):
-            worker.lead(self._check_extends)
+            worker.on_leader(self._check_extends)
             for number, key in enumerate(self.plan.runs, 1):
                 jobs = self.jobs(key)
+                self._check_victims(jobs)
                 if number == 1:
-                    worker.lead(lambda: scratch.write_json(self.folder.index_file, self.index))
+                    worker.on_leader(lambda: scratch.write_json(self.folder.index_file, self.index))
                 place = f" ({number} of {len(self.plan.runs)})" if len(self.plan.runs) > 1 else ""
-                craft(jobs, worker, f"Crafting on {' + '.join(key[0])}{place}", twins)
+                craft(jobs, worker, f"Crafting on {' + '.join(key[0])}{place}", clean_folders)
                 del jobs  # one surrogate in memory at a time
-            folders = [RunFolder(self.folder.path / path) for recipes in self.plan.runs.values() for path in recipes]
+            folders = [RunFolder(self.folder.path / path) for runs in self.plan.runs.values() for path in runs]
             score_all(folders, self.victims, worker)
-            worker.lead(scratch.clear)
+            worker.on_leader(scratch.clear)
         return self.folder
 
 

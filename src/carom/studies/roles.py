@@ -9,7 +9,7 @@ from carom.syntax import split
 
 
 @dataclass(frozen=True)
-class Cast:
+class Roles:
     study: StudyFile
     stand_ins: bool
     replacements: Mapping[str, str]
