@@ -122,6 +122,8 @@ def test_nrp_loads_the_published_layout(tmp_path):
 
 
 def test_nrp_noise_gradient_and_wrong_file(tmp_path, monkeypatch):
+    # Without its kink, so that the gradient does not hang on the rounding of an input near 0.
+    monkeypatch.setattr(F, "leaky_relu", lambda x, slope: slope * x + (1 - slope) * F.silu(x))
     file, images = Checkpoint(), tiny.images(1, 32, 32).requires_grad_()
     expected = torch.autograd.grad(nrp_reference(file, images, 1).sum(), images)[0]
     spec = f"nrp(weights={file.save(tmp_path / 'NRP.pth')}"

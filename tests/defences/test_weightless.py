@@ -154,5 +154,9 @@ def test_an_abstention_passes_through_outer_defences(outer):
     )
 
 
+def test_rs_abstains_when_no_vote_was_cast():
+    assert defend("rs", Recorder([[-math.inf, -math.inf]]))(tiny.images(1, 4, 4)).isneginf().all()
+
+
 def test_a_broken_model_does_not_pass_for_a_vote():
     assert defend("rs", Recorder([[math.nan, 0.0]]))(tiny.images(1)).isnan().any()

@@ -16,7 +16,10 @@ class Awkward(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.network, self.scale = tiny.cnn(), torch.linspace(1, 2, 10)
+        # Smooth, since the rounding of another batch or layout could switch a ReLU, and so change the gradient.
+        self.network = tiny.cnn()
+        self.network[2] = self.network[5] = nn.SiLU()
+        self.scale = torch.linspace(1, 2, 10)
 
     def forward(self, images):
         logits = self.network(images) * self.scale + torch.zeros(1)
@@ -63,9 +66,9 @@ def test_the_pickle_in_an_export_is_never_opened(exported, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b"torch.ops.aten.relu.default", b"torch.os.system", "only ATen"),
-        (b"aten.relu.default", b"aten.from_file.default", "only ATen"),
-        (b"aten.relu.default", b"aten.relu.__class__", "only ATen"),
+        (b"torch.ops.aten.silu.default", b"torch.os.system", "only ATen"),
+        (b"aten.silu.default", b"aten.from_file.default", "only ATen"),
+        (b"aten.silu.default", b"aten.silu.__class__", "only ATen"),
         (b'"use_pickle": false', b'"use_pickle": true', "could run code"),
         (b'"training", "arg": {"as_bool": false}', b'"training", "arg": {"as_bool": true}', "training mode"),
         (b'"major": 8', b'"major": 7', "since torch 2.9"),

@@ -60,6 +60,8 @@ def test_probabilities_made_by_hand_are_recognised():
     network, images = tiny.cnn(), tiny.images()
     model = Model(Then(network, lambda logits: logits.log_softmax(1).exp()))
     torch.testing.assert_close(model(images), network(images).log_softmax(1))
+    with pytest.raises(CaromError, match="multi-label"):
+        Model(Then(network, lambda logits: 1 / (1 + (-logits).exp())))(images)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +72,7 @@ def test_probabilities_made_by_hand_are_recognised():
         (lambda logit: logit.sigmoid().double().float(), "auto"),
         (lambda logit: logit.sigmoid_(), "auto"),
         (lambda logit: logit.sigmoid().clamp(1e-7, 1 - 1e-7), "auto"),
+        (lambda logit: nn.functional.logsigmoid(logit).exp(), "auto"),
         (lambda logit: logit + 0, "auto"),
         (lambda logit: 1 / (1 + (-logit).exp()), "probabilities"),
     ],

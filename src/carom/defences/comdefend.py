@@ -53,7 +53,8 @@ class ComDefend(RandomDefence):
 
     def _rebuild(self, network: nn.Module, images: Tensor, draws: Draws) -> Tensor:
         count, _, height, width = images.shape
-        tall, wide = min(self.tile or height, height), min(self.tile or width, width)
+        tall = min(self.tile or height, height)
+        wide = min(self.tile or width, width)
         order = [2, 1, 0] if self.bgr else [0, 1, 2]
         padded = nn.functional.pad(images[:, order].clamp(0, 1), (0, -width % wide, 0, -height % tall), "replicate")
         grid = padded.unfold(2, tall, tall).unfold(3, wide, wide).permute(0, 2, 3, 1, 4, 5)
@@ -73,9 +74,10 @@ def _convolutions(widths: tuple[int, ...]) -> nn.Sequential:
 
 def _load(file: Path) -> nn.Sequential:
     """The file lists each layer's TensorFlow kernel (height, width, in, out) and then its bias, with no names."""
-    contents, state = read_numpy_pickle(file), {}
+    contents = read_numpy_pickle(file)
     if not isinstance(contents, dict) or "w" not in contents:
         raise CaromError(f"{file} does not hold ComDefend's weights. Download {_PUBLISHED}.")
+    state = {}
     for index, array in enumerate(contents["w"]):
         tensor = torch.tensor(np.asarray(array))
         if tensor.ndim == 4:

@@ -64,7 +64,8 @@ class DiffPure(RandomDefence):
         # Imported before `filled` switches to empty tensors.
         from diffusers import UNet2DModel
 
-        plain, attention = len(_PLAIN_WIDTHS), len(_ATTENTION_WIDTHS)
+        plain = len(_PLAIN_WIDTHS)
+        attention = len(_ATTENTION_WIDTHS)
         build: Callable[[], Any] = partial(
             UNet2DModel,
             out_channels=6,
@@ -119,7 +120,8 @@ def _block_names() -> dict[str, str]:
     }
     for level in range(len(_PLAIN_WIDTHS + _ATTENTION_WIDTHS)):
         for layer in range(3):
-            down, up = f"input_blocks.{3 * level + layer + 1}", f"output_blocks.{3 * level + layer}"
+            down = f"input_blocks.{3 * level + layer + 1}"
+            up = f"output_blocks.{3 * level + layer}"
             names[f"{down}.0"] = f"down_blocks.{level}." + (f"resnets.{layer}" if layer < 2 else "downsamplers.0")
             names[f"{down}.1"] = f"down_blocks.{level}.attentions.{layer}"
             names[f"{up}.0"] = f"up_blocks.{level}.resnets.{layer}"
@@ -130,13 +132,17 @@ def _block_names() -> dict[str, str]:
 
 def _to_diffusers(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Rename the tensors. Unknown keys stay as they are, for `filled` to report."""
-    blocks, renamed = _block_names(), {}
+    blocks = _block_names()
+    renamed = {}
     pattern = re.compile(rf"({'|'.join(blocks)})(?:\.({'|'.join(_LAYERS)}))?\.(weight|bias)")
     for key, tensor in state.items():
-        if not (match := pattern.fullmatch(key)):
+        match = pattern.fullmatch(key)
+        if not match:
             renamed[key] = tensor
             continue
-        block, layer, kind = blocks[match[1]], _LAYERS.get(match[2]), match[3]
+        block = blocks[match[1]]
+        layer = _LAYERS.get(match[2])
+        kind = match[3]
         if tensor.ndim == 3:  # 1-D convolutions become linear layers
             tensor = tensor.squeeze(2)
         if layer == "qkv" and len(tensor) % (3 * _HEAD) == 0:

@@ -37,7 +37,8 @@ class ResizeAndPad(RandomDefence):
         images = torch.where(draws.coin("mirror", 0.5, (1, 1, 1)), images.flip(3), images)
         for axis in (2, 3):
             length = images.shape[axis]
-            shortest, padded = round(length * 310 / 299), max(length + 1, round(length * 331 / 299))
+            shortest = round(length * 310 / 299)
+            padded = max(length + 1, round(length * 331 / 299))
             # Both axes read the same stream, so they grow together.
             side = shortest + draws.integers("side", padded - shortest, (1,))
             offset = draws.integers(f"offset{axis}", padded - side + 1, (1,))
@@ -75,8 +76,10 @@ class NipsR3(RandomDefence):
 
 def _small_warps(images: Tensor, draws: Draws) -> Tensor:
     """Shear, shift, zoom and rotate, each to the nearest pixel and by 95..105% of a fixed amount."""
-    shear, turn, down, across, tall, wide = ((95 + draws.integers("jitter", 11, (6, 1, 1))) / 100).unbind(1)
-    shear, turn = shear * math.pi / 128, turn * -math.pi / 128
+    shares = (95 + draws.integers("jitter", 11, (6, 1, 1))) / 100
+    shear, turn, down, across, tall, wide = shares.unbind(1)
+    shear = shear * math.pi / 128
+    turn = turn * -math.pi / 128
     height, width = images.shape[2:]
     y, x = _coordinates(images)
     for source in (

@@ -91,8 +91,11 @@ def _rename_in_order(state: Mapping[str, Tensor], network: nn.Module) -> dict[st
     theirs = sorted({key.rpartition(".")[0] for key in state}, key=position)
     ours = dict.fromkeys(key.rpartition(".")[0] for key in network.state_dict())
     names = dict(zip(theirs, ours, strict=False))
-    parts = ((*key.rpartition("."), tensor) for key, tensor in state.items())
-    return {names.get(layer, layer) + dot + kind: tensor for layer, dot, kind, tensor in parts}
+    renamed = {}
+    for key, tensor in state.items():
+        layer, dot, kind = key.rpartition(".")
+        renamed[names.get(layer, layer) + dot + kind] = tensor
+    return renamed
 
 
 class _Unit(nn.Sequential):

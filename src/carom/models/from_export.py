@@ -60,7 +60,8 @@ class Exported(nn.Module):
 
     def __init__(self, program: Json, stored: Callable[[str], Tensor]) -> None:
         super().__init__()
-        graph, signature = program["graph"], program["signature"]
+        graph = program["graph"]
+        signature = program["signature"]
         self.attributes: dict[str, str] = {}
         inputs = []
         for kind, spec in (next(iter(each.items())) for each in signature["input_specs"]):
@@ -104,9 +105,8 @@ class Exported(nn.Module):
                     keep(*pair)
 
         for step in self.steps:
-            keep(
-                step.outputs, step.function(*fill(step.args), **{key: fill(each) for key, each in step.kwargs.items()})
-            )
+            kwargs = {key: fill(each) for key, each in step.kwargs.items()}
+            keep(step.outputs, step.function(*fill(step.args), **kwargs))
             for name in step.last_uses:
                 del values[name]
         return [values[name] for name in self.results]
@@ -139,7 +139,8 @@ def _read(archive: zipfile.ZipFile) -> Exported:
             raise CaromError(
                 f"{archive.filename} stores {key} as a pickle, which could run code. Export plain tensors."
             )
-        meta, content = entry["tensor_meta"], bytearray(archive.read(files[name]))
+        meta = entry["tensor_meta"]
+        content = bytearray(archive.read(files[name]))
         sizes, strides = ([each["as_int"] for each in meta[field]] for field in ("sizes", "strides"))
         dtype = _DTYPES[meta["dtype"]]
         flat = torch.frombuffer(content, dtype=dtype) if content else torch.empty(0, dtype=dtype)

@@ -20,7 +20,8 @@ class Onnx(nn.Module):
 
     def __init__(self, path: Path, session: Any) -> None:
         super().__init__()
-        self.path, self.session = path, session
+        self.path = path
+        self.session = session
         inputs = session.get_inputs()
         outputs = [output.name for output in session.get_outputs() if output.type in _DTYPES]
         if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in _DTYPES or not outputs:
@@ -60,7 +61,8 @@ def locate(path: Path, options: ModelOptions) -> Builder:
     except ImportError:
         raise CaromError("ONNX models need onnxruntime: pip install 'carom[onnx]'.") from None
     settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 4
+    settings.intra_op_num_threads = torch.get_num_threads()
+    settings.log_severity_level = 4  # fatal errors only
     with reading(path, "an ONNX model") as file:
         network = Onnx(file, onnxruntime.InferenceSession(file, settings, providers=["CPUExecutionProvider"]))
     model = options.wrap_graph(network, str(path), network.shape)

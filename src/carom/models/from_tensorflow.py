@@ -36,7 +36,8 @@ def locate(paper: PaperModel, options: ModelOptions) -> Builder:
             f"{problem}. Download {paper.file} from {REPOSITORY} "
             f"(older copies begin with tf_), and write {paper.name}(weights={paper.file})."
         )
-    scope, layers = paper.scope, read_numpy_pickle(options.weights)
+    scope = paper.scope
+    layers = read_numpy_pickle(options.weights)
     scopes = {str(key).partition("/")[0] for key in layers} if isinstance(layers, dict) else set()
     if scope not in scopes:
         found = next((model.name for model in MODELS.values() if model.scope in scopes), "something else")

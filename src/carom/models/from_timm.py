@@ -70,7 +70,8 @@ def _with_own_weights(name: str, settings: dict[str, Any], options: ModelOptions
         matches = [each for each in state if f".{each}".replace(".module.", ".").endswith(key)]
         return tuple(state[min(matches, key=len)].shape) if matches else ()
 
-    head, stem = shape(settings.get("classifier")), shape(settings.get("first_conv"))
+    head = shape(settings.get("classifier"))
+    stem = shape(settings.get("first_conv"))
     channels = options.channels or (1 if stem[1:2] == (1,) else 3)
     arguments = _arguments(settings, options) | {"in_chans": channels}
     if classes := options.classes or (head and head[0]):

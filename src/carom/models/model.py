@@ -145,7 +145,8 @@ class Model(nn.Module):
 
         own = OwnNormalisation(inputs) if self not in _READERS and self.normalisation != NEUTRAL else None
         is_compiled = hasattr(self.module, "_orig_mod")
-        with torch.compiler.set_stance("force_eager") if is_compiled else nullcontext(), own or nullcontext(), last:
+        eagerly = torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
+        with eagerly, own or nullcontext(), last:
             output = self.module(inputs)
         if own and own.found():
             raise CaromError(

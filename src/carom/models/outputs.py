@@ -14,7 +14,10 @@ from carom.models.watching import Call, LastLayers
 
 @dataclass
 class Reader:
-    """Reads one module's outputs. `watch` turns false once `LastLayers` can add nothing to them."""
+    """Reads one module's outputs, as the options of its `Model` say.
+
+    `watch` turns false once the module has been seen to return plain logits, to which `LastLayers` adds nothing.
+    """
 
     name: str
     outputs: str
@@ -113,6 +116,8 @@ def _listed(tensors: Mapping[str, Tensor]) -> str:
 
 def _tensors(output: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
     """Each float tensor, under its index or key. Those of nested outputs are joined by dots."""
+    if output is None:
+        return
     if isinstance(output, Tensor):
         if output.is_floating_point():
             yield path or "0", output
@@ -123,7 +128,7 @@ def _tensors(output: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
         output = dict(enumerate(output))
     elif not isinstance(output, Mapping):
         has_fields = is_dataclass(output) or isinstance(output, SimpleNamespace)
-        output = vars(output) if has_fields else {"logits": output.logits} if hasattr(output, "logits") else {}
+        output = vars(output) if has_fields else {"logits": getattr(output, "logits", None)}
     for key, item in output.items():
         yield from _tensors(item, f"{path}.{key}" if path else str(key))
 
@@ -167,6 +172,8 @@ def _before(squash: Call | None, probabilities: Tensor) -> Tensor:
     logs = probabilities.clamp_min(tiny).log()
     if probabilities.shape[1] == 1:  # the probability of class 1
         logs = logs - (1 - probabilities).clamp_min(tiny).log()
+        if squash and squash.name == "exp":  # its input is no logit
+            return logs
     if squash is None:
         return logs
     logits = squash.given.reshape_as(probabilities).to(logs)

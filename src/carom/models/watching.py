@@ -18,6 +18,7 @@ class Call(NamedTuple):
 class LastLayers(TorchFunctionMode):
     """Records the last linear layer, and the last softmax or sigmoid, that work on a row of numbers per image.
 
+    An exponential counts as one of the latter, which it is when they are written out.
     A record counts only where its values are found in what the module returned.
     """
 
@@ -27,7 +28,7 @@ class LastLayers(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = operator_name(func)
-        if name not in ("linear", "softmax", "sigmoid", "expit"):
+        if name not in ("linear", "softmax", "sigmoid", "expit", "exp"):
             return func(*args, **kwargs)
         given = args[0] if args else kwargs.get("input", kwargs.get("self"))
         if given.is_nested or given.is_sparse or sum(side > 1 for side in given.shape) > 2:
