@@ -6,34 +6,19 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, TensorDataset
+from torchvision.datasets import ImageFolder
 
 import tiny
 from carom import CaromError
+from carom.data.accuracy import check_accuracy
 from carom.data.dataset import open_data
 from carom.data.images import BrokenImage
-from carom.data.labels import align, check_accuracy
+from carom.data.labels import align
+from data.support import folder, labels, rows
 
 NIPS = Path(__file__).parents[3] / "shared/data/nips2017-200"
 CLEAN = "filename,label\nb.png,3\ncafé.png,0\n"
-
-
-def folder(root, *names, **tables):
-    """Image number i is flat grey level i."""
-    for level, name in enumerate(names):
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (4, 4), (level,) * 3).save(root / name, "PNG")
-    for name, text in tables.items():
-        (root / f"{name}.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return root
-
-
-def rows(data):
-    return [(sample.id, sample.label, sample.target) for sample in data.samples]
-
-
-def labels(data):
-    return [sample.label for sample in data.samples]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +68,7 @@ def test_csvs_as_people_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a.png,1\n", "no header"),
+        ("a.png,1,2\n", "no header"),
         ("filename,label\n", "No image"),
         ("filename,label\na.png,\n", "line 2.*empty label"),
         ("filename,label\na.png,-1\n", "whole number"),
@@ -231,3 +216,68 @@ def test_clean_accuracy_names_the_likely_cause(predictions, truth, classes, mess
     else:
         with pytest.raises(CaromError, match=message):
             check_accuracy(data, predictions, truth, classes)
+
+
+def test_a_background_class_keeps_imagenets_labels_in_place(tmp_path):
+    nips = open_data(folder(tmp_path / "nips", "a.png", images="ImageId,TrueLabel,TargetClass\na,2,1000\n"))
+    assert rows(align(nips, None, None, 1000)) == [("a", 1, 999)]
+    assert rows(align(nips, None, None, 1001)) == [("a", 2, 1000)]
+    synsets = open_data(folder(tmp_path / "synsets", "n01443537/a.png", "n15075141/a.png"))
+    assert labels(align(synsets, None, None, 1001)) == [2, 1000]
+    with pytest.raises(CaromError, match="background"):
+        check_accuracy(align(synsets, None, None, 1001), [label + 1 for label in SPREAD], SPREAD, 1001)
+
+
+def test_digests_that_stored_folders_hold(tmp_path):
+    """The expected values are those of the first release."""
+    for number, name in enumerate(["cat/a", "cat/b", "dog/a"]):
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "data" / f"{name}.pgm").write_bytes(b"P5 1 1 255 " + bytes([number]))
+    found = [open_data(place).digest()[:8] for place in (tmp_path, tmp_path / "data")]
+    (tmp_path / "labels.csv").write_text("filename,label\ndog/a,2\nb,1")
+    found.append(open_data(tmp_path).digest()[:8])
+    found.append(open_data([(torch.full((3, 2, 2), 0.2), 1)]).digest()[:8])
+    assert found == ["3bb1df39", "46b9bf02", "163da2b9", "855b27d9"]
+
+
+class Stream(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+def test_a_loader_gives_its_images_in_a_fixed_order():
+    images = tiny.images(5, 8, 6)
+    pixels = (images * 255).round().byte()
+    dataset = TensorDataset(images, torch.tensor([4, 0, 1, 3, 2]))
+    for source in (
+        DataLoader(dataset, batch_size=2, shuffle=True, drop_last=True),
+        DataLoader(dataset, batch_size=None),
+        DataLoader(dataset, batch_size=2, collate_fn=list),
+        DataLoader(Stream(dataset), batch_size=2),
+        DataLoader(Stream([{"image": image, "target": label} for image, label in dataset]), batch_size=2),
+        dataset.tensors,
+    ):
+        assert labels(open_data(source)) == [4, 0, 1, 3, 2]
+        assert torch.equal(open_data(source).read(3), pixels[3])
+    part = open_data(DataLoader(dataset, sampler=SubsetRandomSampler([3, 1])))
+    assert rows(part) == [("000001", 0, None), ("000003", 3, None)]
+
+    def invert(batch):
+        return torch.stack([1 - image for image, _ in batch]), [label for _, label in batch]
+
+    assert torch.equal(open_data(DataLoader(dataset, collate_fn=invert)).read(3), 255 - pixels[3])
+    with pytest.raises(CaromError, match="other images each time"):
+        open_data(DataLoader(dataset, sampler=RandomSampler(dataset, replacement=True)))
+
+
+def test_a_datasets_labels_are_used_or_named(tmp_path):
+    subset = ImageFolder(folder(tmp_path, "n01443537/a.png", "n15075141/a.png"))
+    assert labels(align(open_data(subset), None, None, 1000)) == [1, 999]
+    assert labels(align(open_data(subset), None, None, 5)) == [0, 1]
+    items = [{"image": tiny.images(1)[0], "malignant": 1}]
+    with pytest.raises(CaromError, match="'malignant'"):
+        open_data(items)
+    assert not open_data(items, labels="model").labelled

@@ -1,15 +1,17 @@
-"""Find the images in a folder, and give each a stable id."""
+"""Find the files in a folder, and give each image a stable id."""
 
 import os
 import unicodedata
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from carom.data.images import SUFFIXES
 from carom.errors import CaromError
 
 _SYSTEM_FOLDERS = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "__pycache__"}
+_OUTPUT_MARKS = ({"adversarial", "clean"}, {"adversarial", "run.json"}, {"study.json", "cells"})
 
 
 def fold(text: object) -> str:
@@ -22,28 +24,42 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _SYSTEM_FOLDERS
 
 
-def find_images(root: Path) -> list[PurePosixPath]:
-    """The images at any depth under `root`, as sorted relative paths. Links are followed, but not in circles."""
-    found = []
+@dataclass(frozen=True)
+class Listing:
+    """The files at any depth under `root`, as sorted relative paths."""
 
-    def visit(folder: Path, relative: PurePosixPath, ancestors: frozenset[Path]) -> None:
-        if (real := folder.resolve()) in ancestors:
+    root: Path
+    images: list[PurePosixPath]
+    others: list[PurePosixPath]
+
+
+def list_files(root: Path) -> Listing:
+    """Links are followed, but not in circles. Hidden files, and carom's own output, are left out."""
+    found: list[tuple[str, ...]] = []
+
+    def visit(folder: Path, parts: tuple[str, ...], ancestors: frozenset[Path]) -> None:
+        real = folder.resolve()
+        if real in ancestors:
             return
         try:
             entries = [entry for entry in os.scandir(folder) if not is_hidden(entry.name)]
         except OSError as error:
             raise CaromError(f"Cannot list {folder}: {error.strerror}.") from None
         names = {entry.name for entry in entries}
-        if ancestors and ({"adversarial", "clean"} <= names or {"study.json", "cells"} <= names):
-            return  # output that was saved inside its own data
+        if ancestors and any(marks <= names for marks in _OUTPUT_MARKS):
+            return
         for entry in entries:
             if entry.is_dir():
-                visit(folder / entry.name, relative / entry.name, ancestors | {real})
-            elif (path := relative / entry.name).suffix.lower() in SUFFIXES:
-                found.append(path)
+                visit(folder / entry.name, (*parts, entry.name), ancestors | {real})
+            else:
+                found.append((*parts, entry.name))
 
-    visit(root, PurePosixPath(), frozenset())
-    return sorted(found, key=lambda path: path.parts)
+    visit(root, (), frozenset())
+    listing = Listing(root, [], [])
+    for parts in sorted(found):
+        path = PurePosixPath(*parts)
+        (listing.images if path.suffix.lower() in SUFFIXES else listing.others).append(path)
+    return listing
 
 
 def without_suffix(path: PurePosixPath) -> str:

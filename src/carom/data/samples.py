@@ -1,38 +1,52 @@
 """A set of images with their labels, whatever it was read from."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 import xxhash
 from torch import Tensor
 
-from carom.data.images import BrokenImage, read_image
+from carom.data.colour import is_benchmark
+from carom.data.depth import FULL_RANGE
+from carom.data.images import BrokenImage, Decoding, Header, decode, highest_value, read_header
 
 
-class Source(Protocol):
-    """Where one image's pixels are."""
+class Pixels(Protocol):
+    """Where one image is."""
 
-    def read(self, size: tuple[int, int] | None, channels: int) -> Tensor: ...
+    def read(self, decoding: Decoding) -> Tensor: ...
 
     def digest(self) -> bytes: ...
+
+    def peak(self) -> int | None:
+        """Its brightest value, if it is a 16-bit image."""
 
 
 @dataclass(frozen=True)
 class File:
-    """An image file. `exists` is false for one that a CSV lists and the folder lacks."""
+    """An image file. `exists` is false for one that a label file lists and the folder lacks."""
 
     path: Path
     exists: bool = True
 
-    def read(self, size: tuple[int, int] | None, channels: int) -> Tensor:
+    @cached_property
+    def _header(self) -> Header:
+        return read_header(self.path) if self.exists else Header()
+
+    def read(self, decoding: Decoding) -> Tensor:
         if not self.exists:
-            raise BrokenImage(f"{self.path} is listed in the CSV, but there is no such image.")
-        return read_image(self.path, size, channels)
+            raise BrokenImage(f"{self.path} is listed in the label file, but there is no such image.")
+        if is_benchmark(self.path.name):
+            decoding = replace(decoding, to_srgb=False)
+        return decode(self.path, str(self.path), decoding)
 
     def digest(self) -> bytes:
-        digest = xxhash.xxh3_128()
+        # A stored run that ignored the profile has other pixels, and must not be continued.
+        converted = self._header.profiled and not is_benchmark(self.path.name)
+        digest = xxhash.xxh3_128(b"to sRGB" if converted else b"")
         try:
             if self.exists:
                 with self.path.open("rb") as file:
@@ -42,6 +56,9 @@ class File:
             pass
         return digest.digest()
 
+    def peak(self) -> int | None:
+        return highest_value(self.path, str(self.path)) if self._header.sixteen_bit else None
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -50,24 +67,27 @@ class Sample:
     id: str
     label: int | None
     target: int | None
-    source: Source
+    source: Pixels
+
+
+def id_of_row(index: int) -> str:
+    """The id of an image that has a position rather than a name."""
+    return f"{index:06d}"
 
 
 @dataclass(frozen=True)
 class Data:
-    """Images in a fixed order. `layout` says in words where the labels came from.
-
-    While `label_names` is set, labels index that list, and `labels.align` turns them into a model's classes.
-    `label_base` is what was subtracted from a file's labels. Where that was only assumed, `highest_label` is the
-    highest in the whole file, which may yet show that they start at 1.
-    """
+    """Images in a fixed order. Some facts about the labels wait for a model, and `labels.align` settles them."""
 
     samples: Sequence[Sample]
-    layout: str
-    label_names: list[str] | None = None
-    label_base: int | None = None
-    highest_label: int | None = None
-    class_folders: list[str] | None = None
+    layout: str  # in words, where the labels came from
+    label_names: list[str] | None = None  # what the labels index, where the data names its classes
+    own_numbers: bool = False  # the data gave those names their numbers, which a model without names shares
+    label_base: int | None = None  # what was subtracted from the data's labels
+    highest_label: int | None = None  # in the whole file, where the base 0 was only assumed
+    counts_background: bool = False  # the base is 1 because TensorFlow's ImageNet models keep 0 for the background
+    class_names: Mapping[int, str] | None = None  # once aligned: what the data calls the model's classes
+    pixel_max: float | None = None  # the value of white in deep images, where the user gave it
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -77,13 +97,27 @@ class Data:
         """Whether the images came with labels."""
         return self.samples[0].label is not None
 
-    def read(self, index: int, size: tuple[int, int] | None = None, channels: int = 3) -> Tensor:
-        """One image as uint8 CHW, or `BrokenImage`."""
-        return self.samples[index].source.read(size, channels)
+    def read(
+        self, index: int, size: tuple[int, int] | None = None, channels: int = 3, *, as_stored: bool = False
+    ) -> Tensor:
+        """One image as uint8 CHW, or `BrokenImage`. Read `as_stored`, it has no profile or orientation applied."""
+        decoding = Decoding(size, channels, self.pixel_max, to_srgb=not as_stored, upright=not as_stored)
+        return self.samples[index].source.read(decoding)
+
+    def relabelled(self, change: Callable[[int], int | None], layout: str) -> "Data":
+        """The same images, with `change` made to every label and target, and nothing left to settle."""
+
+        def changed(value: int | None) -> int | None:
+            return None if value is None else change(value)
+
+        samples = [replace(each, label=changed(each.label), target=changed(each.target)) for each in self.samples]
+        return Data(samples, layout, label_base=self.label_base, pixel_max=self.pixel_max)
 
     def digest(self) -> str:
         """A hash of the ids, labels, targets and image contents, in order."""
         digest = xxhash.xxh3_128()
         for sample in self.samples:
             digest.update(ascii((sample.id, sample.label, sample.target)).encode() + sample.source.digest())
+        if self.pixel_max not in (None, FULL_RANGE):
+            digest.update(f"white is {self.pixel_max:g}".encode())
         return digest.hexdigest()

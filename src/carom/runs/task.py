@@ -1,73 +1,63 @@
 """What a surrogate is asked to classify: the data at one size, labelled in the surrogate's classes."""
 
 import random
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import xxhash
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from carom.attacks.partners import Partners
-from carom.data.dataset import Data, open_data
+from carom.data.accuracy import check_accuracy
 from carom.data.images import BrokenImage
-from carom.data.labels import align, check_accuracy
-from carom.distributed import THREADS
+from carom.data.labels import align
 from carom.errors import CaromError
 from carom.models.inspect import class_names, class_synsets, input_channels, input_size
 from carom.models.model import MAX_SIDE, Size, as_size
+from carom.runs.inputs import DataSource, Inputs, open_inputs
+from carom.runs.pixels import batches
 from carom.runs.surrogates import LoadedSurrogate
 from carom.store.schema import DataInfo
 
-Target = Literal["data", "random"] | int | None
-DataSource = str | Path | Dataset[Any]
+__all__ = ["DataSource", "Inputs", "Target", "Task", "open_inputs"]
+
+Target = Literal["data", "random", "least-likely"] | int | None
 
 _ACCURACY_SAMPLE = 24
 _PARTNER_POOL = 64
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """Opened data, with what a run records about it."""
-
-    data: Data
-    source: str
-    digest: str
-    readers: int  # a user's Dataset need not be safe to read from several threads
-
-
-def open_inputs(source: DataSource, limit: int | None, label_base: int | None) -> Inputs:
-    data = open_data(source, limit=limit, label_base=label_base)
-    on_disk = isinstance(source, str | Path)
-    return Inputs(data, str(source) if on_disk else type(source).__name__, data.digest(), THREADS if on_disk else 1)
-
-
 class Task:
     def __init__(self, inputs: Inputs, surrogate: LoadedSurrogate, size: int | Size | None) -> None:
         model = surrogate.model
-        self.inputs, self.surrogate, self.data = inputs, surrogate, inputs.data
+        self.inputs = inputs
+        self.surrogate = surrogate
+        self.data = inputs.data
         self.size = as_size(size) or input_size(model)
         self.channels = input_channels(model)
         self.example = self._first_image()
         self.classes = surrogate.classifier.logits(self.example[None]).shape[-1]
-        if (names := class_names(model)) and len(names) != self.classes:
+        names = class_names(model)
+        if names and len(names) != self.classes:
             raise CaromError(f"{surrogate.classifier.name} has {self.classes} classes, but {len(names)} class names.")
-        self.data = align(inputs.data, class_names(model), class_synsets(model), self.classes)
-        # The same files can get other labels from another model's classes or another --label-base.
-        labelled_digest = repr([inputs.digest, [sample.label for sample in self.data.samples]])
+        self.data = align(inputs.data, names, class_synsets(model), self.classes)
         self.info = DataInfo(
             source=inputs.source,
             layout=self.data.layout,
-            digest=xxhash.xxh3_128_hexdigest(labelled_digest.encode()),
+            digest=self._digest(),
             count=len(self.data),
             labels="data" if self.data.labelled else "model",
         )
         self._predicted: dict[str, int] = {}
-        self._pool: tuple[tuple[int, torch.Size], Partners] | None = None
+        self._partners: dict[tuple[int, torch.Size], Partners] = {}  # the latest only
+
+    def _digest(self) -> str:
+        """The same files can get other labels from another model's classes or another --label-base."""
+        same_images = [sample.id for sample in self.data.samples] == [sample.id for sample in self.inputs.data.samples]
+        images = self.inputs.digest if same_images else self.data.digest()
+        return xxhash.xxh3_128_hexdigest(repr([images, [sample.label for sample in self.data.samples]]).encode())
 
     def _first_image(self) -> Tensor:
         for index in range(len(self.data)):
@@ -94,6 +84,10 @@ class Task:
         self._predicted |= self.surrogate.classifier.predict(new, self.classes)
         return [self._predicted[ids[index]] for index in images]
 
+    def assume_predictions(self, predictions: Mapping[str, int]) -> None:
+        """Label unlabelled images with another model's predictions, by id, in place of the surrogate's."""
+        self._predicted |= predictions
+
     def labels(self, images: Mapping[int, Tensor]) -> list[int]:
         """The data's labels or, where it has none, the surrogate's clean predictions."""
         if self.data.labelled:
@@ -112,13 +106,13 @@ class Task:
 
     def partners(self, seed: int, shape: torch.Size) -> Partners:
         """Admix's pool. It depends on the data and the seed alone, so every batch and worker has the same."""
-        if self._pool is None or self._pool[0] != (seed, shape):
+        if (seed, shape) not in self._partners:
             images = self._readable(self._sample(_PARTNER_POOL, seed))
             labels = torch.tensor(self.labels(images))
             if self.size is None:
                 images = self._readable(images, (shape[1], shape[2]))
-            self._pool = (seed, shape), Partners(torch.stack(list(images.values())) / 255, labels)
-        return self._pool[1]
+            self._partners = {(seed, shape): Partners(torch.stack(list(images.values())) / 255, labels)}
+        return self._partners[seed, shape]
 
     def resolve_target(self, targeted: bool, target: Target) -> Target:
         if target is None and not targeted:
@@ -128,21 +122,43 @@ class Task:
             target = "random" if len(missing) == len(self.data) else "data"
         if target == "data" and missing:
             raise CaromError(f"The data gives no target class for {missing[0]}. Use --target random, or a class index.")
-        if target not in ("data", "random") and target not in range(self.classes):
-            raise CaromError(f"The target must be data, random or a class in 0..{self.classes - 1}, not {target!r}.")
+        if target not in ("data", "random", "least-likely") and target not in range(self.classes):
+            raise CaromError(
+                f"The target must be data, random, least-likely or a class in 0..{self.classes - 1}, not {target!r}."
+            )
         return target
 
-    def target(self, index: int, label: int, target: Target, seed: int) -> int | None:
-        sample = self.data.samples[index]
+    def targets(
+        self, images: Mapping[int, Tensor], labels: Sequence[int], target: Target, seed: int
+    ) -> list[int | None]:
+        """The class to aim each clean image at. It does not depend on which other images come with it."""
+        samples = [self.data.samples[index] for index in images]
+        if target == "least-likely":
+            return list(self._least_likely(list(images.values()), labels))
         if target == "random":
-            return (label + random.Random(ascii((seed, sample.id))).randrange(1, self.classes)) % self.classes
-        return sample.target if target == "data" else target
+            draws = [random.Random(ascii((seed, sample.id))).randrange(1, self.classes) for sample in samples]
+            return [(label + draw) % self.classes for label, draw in zip(labels, draws, strict=True)]
+        return [sample.target if target == "data" else target for sample in samples]
+
+    def target(self, index: int, label: int, target: Target, seed: int) -> int | None:
+        images = self._readable([index]) if target == "least-likely" else {index: self.example}
+        return self.targets(images, [label], target, seed)[0]
+
+    def _least_likely(self, images: Sequence[Tensor], labels: Sequence[int]) -> list[int]:
+        """The class with the surrogate's lowest logit (Kurakin et al., 2017), other than the label."""
+        classifier = self.surrogate.classifier
+        chosen = {}
+        for positions in batches(images, min(map(classifier.batch_size, images), default=1)):
+            logits = classifier.logits(torch.stack([images[position] for position in positions]))
+            for position, ranking in zip(positions, logits.argsort(dim=1, stable=True)[:, :2].tolist(), strict=True):
+                lowest, next_lowest = ranking
+                chosen[position] = next_lowest if lowest == labels[position] else lowest
+        return [chosen[position] for position in range(len(images))]
 
     @cached_property
     def class_names(self) -> list[str] | None:
-        folders = self.inputs.data.label_names
-        if (names := class_names(self.surrogate.model)) or not (folders and self.data.labelled):
+        """The model's names for its classes, or else the data's."""
+        names = class_names(self.surrogate.model)
+        if names or not self.data.class_names:
             return names
-        pairs = zip(self.inputs.data.samples, self.data.samples, strict=True)
-        named = {aligned.label: folders[sample.label or 0] for sample, aligned in pairs}
-        return [named.get(label, str(label)) for label in range(self.classes)]
+        return [self.data.class_names.get(label, str(label)) for label in range(self.classes)]
