@@ -4,6 +4,7 @@ Within a panel, every point is a share of the same images and a mean over the sa
 could rise or two could cross only because what is counted had changed.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +24,8 @@ from carom.syntax import parse_number
 _SUCCESS = "Success (%)"
 _INTERVALS = "Bars are 95% intervals over images."
 _SIDE_BY_SIDE = "Points at one value are set side by side."
-_MOST_LONE_POINTS = 7  # that colours and markers tell apart
+_MOST_CURVES = 14  # that colours and markers tell apart
+_APART = 1.2  # the ratio of two costs from which their points do not touch
 
 
 class Chart(NamedTuple):
@@ -116,15 +118,20 @@ def _against_cost(findings: Findings) -> Chart | None:
     if not panels:
         return None
 
-    curves = {name: rows for panel in panels.values() for name, rows in panel.curves.items()}
-    costs = {row.gradients for rows in curves.values() for row in rows if row.gradients}
-    lone_points = sum(len(rows) == 1 for rows in curves.values())
     title = "Success against cost"
-    if len(costs) < 2 or lone_points > _MOST_LONE_POINTS:
+    if not all(_has_room(panel.curves) for panel in panels.values()):
         caption = f"The transfer mean, from the cheapest attack to the dearest. {_INTERVALS}"
         return Chart(title, caption, partial(_cost_dots, panels))
     caption = f"Higher and further left is better. {_INTERVALS} {_SIDE_BY_SIDE}"
     return Chart(title, caption, partial(_cost_plot, panels))
+
+
+def _has_room(curves: Mapping[str, list[Row]]) -> bool:
+    """Whether the attacks can share an axis of cost without hiding one another."""
+    costs = {row.gradients for rows in curves.values() for row in rows if row.gradients}
+    lone_costs = sorted(rows[0].gradients for rows in curves.values() if len(rows) == 1 and rows[0].gradients)
+    crowded = any(dearer < _APART * cheaper for cheaper, dearer in itertools.pairwise(lone_costs))
+    return len(costs) > 1 and len(curves) <= _MOST_CURVES and not crowded
 
 
 def _cost_plot(panels: Mapping[str, _CostPanel]) -> Plot:
@@ -210,7 +217,7 @@ class _Sweep:
         """An attack that is not swept holds only at its own budget, so it too is a point."""
         xs = {row: row.results.eps for row in self.rows}
         if all(row.results.norm == "linf" for row in self.rows):
-            return XAxis("ε (of 255)", {eps: f"{eps * 255:.3g}" for eps in xs.values()}), xs
+            return XAxis("ε × 255", {eps: f"{eps * 255:.3g}" for eps in xs.values()}), xs
         return XAxis("ε", {eps: f"{eps:.3g}" for eps in xs.values()}), xs
 
     def _axis(self) -> tuple[XAxis, dict[Row, float]]:

@@ -4,6 +4,7 @@ Nothing is scaled, so the type stays legible. The width is estimated from the te
 the page if it fits there, and otherwise both. Columns that do not fit across both go into a second block.
 """
 
+import math
 import re
 import textwrap
 import unicodedata
@@ -13,14 +14,20 @@ from typing import NamedTuple
 
 from carom.report.exports import Entry, Section, Table, one_line
 
-# In points: the narrowest of the ACL, CVPR, ICML and IEEE styles, and of LaTeX's own two columns.
-_COLUMN_WIDTH = 219
-_PAGE_WIDTH = 455
+# In points, for LaTeX's own two columns in Computer Modern. Conference styles have wider columns or narrower type.
+_COLUMN_WIDTH = 229
+_PAGE_WIDTH = 465
 _PAGE_HEIGHT = 460  # what is left beside a caption
-_GAP = 7  # between columns
-_NORMAL, _SMALL = 8, 6  # type sizes
+_LEAST_GAP = 5  # between columns
+_MOST_GAP = 10
+_NORMAL = 8  # type sizes
+_SMALL = 7  # \tiny is smaller, but its letters are as wide as this size's
 _LINE_SPACING = 1.2
-_HEADER_LETTERS, _NAME_LETTERS = 9, 30  # on one line
+_HEADER_LETTERS = 6  # on one line
+_NAME_LETTERS = 30
+
+# Widths of the characters that are not of the usual one for their case, in ems.
+_EMS = {".,:;'[]!|il": 0.3, " -fj": 0.36, "()trsI": 0.42, "ce": 0.48, "w+−±=×<>": 0.83, "mM%&@#∞": 0.97, "W": 1.1}
 
 _SPECIAL = {
     **{character: "\\" + character for character in "&%$#_{}"},
@@ -54,11 +61,10 @@ def escape(text: str) -> str:
 
 def _width(text: str, size: float) -> float:
     """In points, erring on the wide side for Computer Modern, which is wider than Times."""
-    ems = {" .,:;'()[]!|ilj": 0.33, "-ftrsI": 0.43, "mwMW%&@∞": 1.0, "+−±=×<>#": 0.83}
     total = 0.0
     for character in text:
-        usual = 0.8 if character.isupper() else 0.55
-        total += next((em for characters, em in ems.items() if character in characters), usual)
+        usual = 0.78 if character.isupper() else 0.55
+        total += next((em for characters, em in _EMS.items() if character in characters), usual)
     return total * size
 
 
@@ -73,6 +79,10 @@ class _Box(NamedTuple):
 def _text(text: str, size: int = _NORMAL) -> _Box:
     code = escape(text) if size == _NORMAL else rf"{{\tiny {escape(text)}}}"
     return _Box(code, _width(text, size), _NORMAL * _LINE_SPACING)
+
+
+def _italic(box: _Box) -> _Box:
+    return box._replace(code=rf"\textit{{{box.code}}}")
 
 
 def _stack(boxes: Sequence[_Box], side: str, anchor: str) -> _Box:
@@ -97,6 +107,8 @@ def _wrap(text: str, letters: int) -> list[str]:
 
 def _words(entry: Entry, letters: int, side: str, anchor: str) -> _Box:
     lines = [_text(line) for line in _wrap(entry.short or entry.text, letters)]
+    if entry.style == "aside":
+        lines = [_italic(line) for line in lines]
     for note in entry.note.splitlines():
         lines += [_text(line, _SMALL) for line in _wrap(note, letters + 5)]
     return _stack(lines, side, anchor)
@@ -138,9 +150,16 @@ class _Grid:
     header: list[_Box]
     lines: list[_Line]
 
-    def widths(self) -> list[float]:
+    @property
+    def width(self) -> float:
+        """With the columns as close as they may be."""
         columns = zip(self.header, *(line.boxes for line in self.lines), strict=True)
-        return [max(box.width for box in column) + _GAP for column in columns]
+        return sum(max(box.width for box in column) for column in columns) + _LEAST_GAP * (len(self.header) - 1)
+
+    @property
+    def room(self) -> int:
+        """One column of the page, or both."""
+        return _COLUMN_WIDTH if self.width <= _COLUMN_WIDTH else _PAGE_WIDTH
 
     def only(self, columns: Sequence[int]) -> "_Grid":
         lines = [line._replace(boxes=[line.boxes[column] for column in columns]) for line in self.lines]
@@ -150,9 +169,9 @@ class _Grid:
         """The fewest grids that each fit across the page, with the first column repeated in each."""
         others = range(1, len(self.header))
         for count in range(1, len(others)):
-            size = -(-len(others) // count)
+            size = math.ceil(len(others) / count)
             blocks = [self.only([0, *others[start : start + size]]) for start in range(0, len(others), size)]
-            if all(sum(block.widths()) <= _PAGE_WIDTH for block in blocks):
+            if all(block.width <= _PAGE_WIDTH for block in blocks):
                 return blocks
         return [self.only([0, column]) for column in others]
 
@@ -175,34 +194,37 @@ class _Grid:
         header = max(box.height for box in self.header)
         return header + headings + sum(line.height for line in lines) <= _PAGE_HEIGHT
 
-    def tabular(self) -> str:
+    def tabular(self, room: int) -> str:
         def row(boxes: list[_Box]) -> str:
             return " & ".join(box.code for box in boxes) + r" \\"
 
-        code = [rf"\begin{{tabular}}{{{''.join(self.sides)}}}", r"\toprule", row(self.header)]
+        code = [rf"\begin{{tabular}}{{@{{}}{''.join(self.sides)}@{{}}}}", r"\toprule", row(self.header)]
         heading = None
         for line in self.lines:
             if line.heading != heading:
                 heading = line.heading
-                code += [r"\midrule", rf"\multicolumn{{{len(self.header)}}}{{l}}{{{heading}}} \\"]
+                code += [r"\midrule", rf"\multicolumn{{{len(self.header)}}}{{@{{}}l@{{}}}}{{{heading}}} \\"]
             code.append(row(line.boxes))
         code += [r"\bottomrule", r"\end{tabular}"]
-        size = rf"\footnotesize\setlength{{\tabcolsep}}{{{_GAP / 2:g}pt}}"
-        return "\n".join([f"{{{size}%", *code]) + "}"
+
+        spare = max(0, room - self.width) / (len(self.header) - 1)
+        gap = math.floor(min(_LEAST_GAP + spare, _MOST_GAP))
+        size = rf"\fontsize{{{_NORMAL}}}{{{_NORMAL * _LINE_SPACING:g}}}\selectfont"
+        spacing = rf"\setlength{{\tabcolsep}}{{{gap / 2:g}pt}}"
+        return "\n".join(["{" + size + spacing + "%", *code]) + "}"
 
 
 def _heading(section: Section) -> str:
     entry = section.heading
     text = entry.short or entry.text
     lines = _wrap(f"{text} ({entry.note})" if entry.note else text, _NAME_LETTERS + 10)
-    boxes = [_Box(rf"\textit{{{escape(line)}}}", 0, 0) for line in lines]
-    return _stack(boxes, "l", "t").code
+    return _stack([_italic(_text(line)) for line in lines], "l", "t").code
 
 
 def _grid(table: Table, intervals: bool, distortion: bool) -> _Grid:
     sides = ["l"] + ["l" if entry.style == "words" else "r" for entry in table.header[1:]]
     header = [
-        _words(replace(entry, note="") if entry.style == "cost" else entry, _HEADER_LETTERS, side, "b")
+        _words(entry, _NAME_LETTERS if side == "l" else _HEADER_LETTERS, side, "b")
         for entry, side in zip(table.header, sides, strict=True)
     ]
     lines = []
@@ -240,22 +262,27 @@ def to_tabular(table: Table) -> str:
     """The table alone, to go inside a float of the author's."""
     grid = _grid(table, intervals=False, distortion=False)
     comments = [*_comments(table), f"% {one_line(_caption(table, intervals=False))}"]
-    if sum(grid.widths()) > _COLUMN_WIDTH:
+    if grid.room == _PAGE_WIDTH:
         comments.append("% It is wider than one of two columns, so put it in a table*.")
-    blocks = "\n\\par\\medskip\n".join(block.tabular() for block in grid.blocks())
+    blocks = "\n\\par\\medskip\n".join(block.tabular(grid.room) for block in grid.blocks())
     return "\n".join([*comments, blocks, ""])
 
 
-def to_float(table: Table, intervals: bool = False, distortion: bool = False) -> str:
-    """The table as a float with its caption and label. What does not fit on one page continues in further floats."""
+def to_float(table: Table, folder: str, intervals: bool = False, distortion: bool = False) -> str:
+    """The table as a float with a caption. What does not fit on one page continues in further floats.
+
+    Its label has the name of the results' `folder`, as a paper may hold the same table of several.
+    """
+    label = re.sub(r"[^a-zA-Z0-9]+", "-", f"{folder}-{table.name}")
     grid = _grid(table, intervals, distortion)
-    kind = "table" if sum(grid.widths()) <= _COLUMN_WIDTH else "table*"
+    kind = "table" if grid.room == _COLUMN_WIDTH else "table*"
     pages = [page for block in grid.blocks() for page in block.pages()]
     code = _comments(table)
     for page in pages:
         if page is pages[0]:
-            caption = rf"\caption{{{escape(_caption(table, intervals))}}}\label{{tab:{table.name}}}"
+            caption = rf"\caption{{{escape(_caption(table, intervals))}}}\label{{tab:{label}}}"
         else:
-            caption = rf"\caption{{Table~\ref{{tab:{table.name}}}, continued.}}"
-        code += [rf"\begin{{{kind}}}[tp]", r"\centering", caption, r"\smallskip", page.tabular(), rf"\end{{{kind}}}"]
+            caption = rf"\caption{{Continued from Table~\ref{{tab:{label}}}.}}"
+        code += [rf"\begin{{{kind}}}[tp]", r"\centering", caption, r"\smallskip"]
+        code += [page.tabular(grid.room), rf"\end{{{kind}}}"]
     return "\n".join([*code, ""])

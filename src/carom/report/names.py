@@ -59,8 +59,8 @@ def _forms(name: str) -> list[str]:
     local = _FOLDERS.sub("", name)
     bare = _ARGUMENTS.sub("", local)
     with_values = _ARGUMENTS.sub(lambda match: f" {_values(match[1])}", local)
-    forms = [_abbreviate(bare, tag=False), _abbreviate(bare, tag=True), _abbreviate(with_values, tag=True), local]
-    return [*filter(str.strip, forms), name]
+    forms = [_abbreviate(text, tag) for tag in (False, True) for text in (bare, with_values)]
+    return [*filter(str.strip, forms), local, name]
 
 
 def _values(arguments: str) -> str:

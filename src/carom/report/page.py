@@ -32,7 +32,7 @@ def write_report(folder: Reportable, grad_cam: Sequence[str] = ()) -> Path:
     for table in tables.values():
         document.add_table(table)
     if "success" in tables:
-        document.files["table.tex"] = to_float(tables["success"]).encode()
+        document.files["table.tex"] = to_float(tables["success"], findings.path.resolve().name).encode()
 
     plots = []
     for name, chart in build_charts(findings, tables).items():

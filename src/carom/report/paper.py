@@ -30,7 +30,7 @@ def to_latex(
     findings = read_findings(folder)
     findings.rename(names or {})
     tables = build_tables(findings) | setup_tables(findings)
-    return to_float(_pick(tables, table, "table"), intervals, distortion)
+    return to_float(_pick(tables, table, "table"), findings.path.resolve().name, intervals, distortion)
 
 
 def plot(folder: Reportable, figure: str | None = None, *, names: Mapping[str, str] | None = None) -> Plot:

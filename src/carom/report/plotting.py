@@ -5,7 +5,7 @@ import itertools
 import math
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,13 +16,14 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike, NDArray
 
 from carom.report.exports import Table, one_line
 
 # In inches.
 _COLUMN_WIDTH, _PAGE_WIDTH = 3.3, 6.9
 _LETTER = 0.068  # the width of one, on average
-_LINE = 0.16  # the height of one, in a legend or a list
+_LINE = 0.16  # the height of one, in a legend
 _Y_AXIS = 0.5  # its ticks and label
 _MARKER = 0.075
 
@@ -32,7 +33,6 @@ _DARK_FROM = 0.6
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#222222"]
 _MARKERS = "os^DvPX*"
 _DASHES = ["--", ":", "-."]
-_LOG_FROM = 12  # the ratio of an axis's largest value to its smallest
 
 _STYLE = {
     "text.parse_math": False,  # a $ in a name is a dollar
@@ -107,15 +107,21 @@ class XAxis:
 
     @property
     def logarithmic(self) -> bool:
-        smallest = min(self.ticks)
-        return not self.categories and smallest > 0 and max(self.ticks) >= _LOG_FROM * smallest
+        """Whether a logarithmic scale keeps the closest two values clearly further apart."""
+        values = sorted(self.ticks)
+        if self.categories or len(values) < 3 or values[0] <= 0:
+            return False
+        return bool(np.diff(_to_unit(np.log(values))).min() > 1.4 * np.diff(_to_unit(values)).min())
 
     def places(self) -> dict[float, float]:
         """Where each value lies, from 0 at the left to 1 at the right."""
         values = sorted(self.ticks)
-        scaled = np.log(values) if self.logarithmic else np.array(values)
-        span = scaled[-1] - scaled[0] or 1
-        return dict(zip(values, (scaled - scaled[0]) / span, strict=True))
+        return dict(zip(values, _to_unit(np.log(values) if self.logarithmic else values), strict=True))
+
+
+def _to_unit(values: ArrayLike) -> NDArray[np.float64]:
+    from_zero = np.asarray(values, dtype=float) - np.min(values)
+    return from_zero / (from_zero.max() or 1)
 
 
 def heat_colour(shade: float) -> str:
@@ -129,7 +135,13 @@ def is_dark(shade: float | None) -> bool:
 
 def _wrap(text: str, inches: float, lines: int = 3) -> str:
     letters = max(6, int(inches / _LETTER))
-    return textwrap.fill(one_line(text), letters, max_lines=lines, placeholder="…")
+    has_long_word = any(len(word) > letters for word in text.split())
+    return textwrap.fill(one_line(text), letters, break_on_hyphens=has_long_word, max_lines=lines, placeholder="…")
+
+
+def _line_height(names: Iterable[str]) -> float:
+    """In inches, for a list in which the name of most lines has room."""
+    return 0.05 + 0.125 * max(name.count("\n") + 1 for name in names)
 
 
 def _inches(text: str) -> float:
@@ -147,7 +159,7 @@ def curves(panels: Sequence[Panel], x_axis: XAxis, y_label: str) -> Plot:
 
     looks = _looks(panels, x_axis)
     names = [_wrap(name, _COLUMN_WIDTH - 0.6) for name in looks]
-    legend_columns = max(1, int(width / (max(map(_inches, names)) + 0.55)))
+    legend_columns = max(1, int(width / (max(map(_inches, names)) + 0.45)))
     legend_lines = math.ceil(sum(name.count("\n") + 1 for name in names) / legend_columns)
     plot = Plot((width, down * panel_height + 0.3 + legend_lines * _LINE))
 
@@ -156,7 +168,7 @@ def curves(panels: Sequence[Panel], x_axis: XAxis, y_label: str) -> Plot:
         axes.set_title(_wrap(panel.title, 0.88 * panel_width))
         _draw_panel(axes, panel, x_axis, looks, panel_width)
         if number + across >= len(panels):
-            axes.set_xlabel(one_line(x_axis.label) + (" (log scale)" if x_axis.logarithmic else ""))
+            axes.set_xlabel(one_line(x_axis.label) + (", log scale" if x_axis.logarithmic else ""))
         if number % across == 0:
             axes.set_ylabel(y_label)
         else:
@@ -259,11 +271,11 @@ def dots(panels: Mapping[str, Sequence[Dot]], x_label: str, remarks_label: str) 
     """Each rate on a line of its own, for when there are too many to tell apart by colour. `panels` is by title."""
     across = min(len(panels), 2)
     down = math.ceil(len(panels) / across)
-    names = {dot.name: _wrap(dot.name, 1.9, lines=2) for panel in panels.values() for dot in panel}
-    line = _LINE * (1.8 if any("\n" in name for name in names.values()) else 1)
-    narrow = across == 1 and max(map(_inches, names.values())) < 1.2
+    names = {dot.name: _wrap(dot.name, 2.4 / across + 0.3) for panel in panels.values() for dot in panel}
+    line = _line_height(names.values())
+    narrow = across == 1 and max(map(_inches, names.values())) < 1.5
     width = _COLUMN_WIDTH if narrow else _PAGE_WIDTH
-    plot = Plot((width, down * (0.8 + line * max(map(len, panels.values())))))
+    plot = Plot((width, down * (0.7 + line * max(4, *map(len, panels.values())))))
     for number, (title, panel) in enumerate(panels.items()):
         axes = plot.add_subplot(down, across, number + 1, sharex=plot.axes[0] if number else None)
         ys = range(len(panel))
@@ -287,10 +299,10 @@ def heat_map(table: Table, label: str) -> Plot:
     """A table's shaded rates, with a panel for each of its sections."""
     columns = [entry.short or entry.text for entry in table.header[1:] if "cost" not in entry.style]
     sections = [[line for line in section.lines if line[0].style != "aside"] for section in table.sections]
-    names = {line[0].text: _wrap(line[0].text, 2, lines=2) for lines in sections for line in lines}
+    names = {line[0].text: _wrap(line[0].text, 2.5) for lines in sections for line in lines}
     margins = max(map(_inches, names.values())) + 0.9  # the names and the colour bar
     cell_width = min(0.7, max(0.38, (_PAGE_WIDTH - margins) / len(columns)))
-    cell_height = 0.3 if any("\n" in name for name in names.values()) else 0.2
+    cell_height = _line_height(names.values()) + 0.02
     heights = [len(lines) for lines in sections]
     slanted = max(map(_inches, columns)) > cell_width - 0.05
     below = 0.2 + (0.65 * min(1.5, max(map(_inches, columns))) if slanted else 0.1)

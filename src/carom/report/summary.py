@@ -1,5 +1,6 @@
 """The few plain sentences with which the report of a run or a study opens."""
 
+import math
 from collections import Counter
 from statistics import fmean
 from typing import NamedTuple
@@ -91,19 +92,20 @@ def _best_attack(group: Group) -> list[str]:
     rate = best.rate_on(images, victims)
 
     where = f"From {group.surrogate.name}" + (f" at {_setting(best)}" if len(sets) > 1 else "")
-    reached = with_interval(rate.mean, rate.low, rate.high)
-    if best.gradients is not None:
-        reached += f" for {count(round(best.gradients), 'gradient')} per image"
+    interval = with_interval(rate.mean, rate.low, rate.high)
+    cost = "" if best.gradients is None else f" for {count(round(best.gradients), 'gradient')} per image"
     if not others:
-        return [f"{where}, {best.name} has a transfer mean of {reached}."]
+        return [f"{where}, {best.name} has a transfer mean of {interval}{cost}."]
     lead = best.minus(others[0], victims)
+    if lead and math.isclose(lead.mean, 0, abs_tol=1e-9):
+        return [f"{where}, {best.name} and {others[0].name} share the highest transfer mean: {interval}."]
     clear = lead is not None and lead.verdict == "gain"
     verdict = (
         f"It is clearly ahead of {others[0].name}"
         if clear
         else f"These images do not separate it from {others[0].name}"
     )
-    return [f"{where}, {best.name} has the highest transfer mean: {reached}. {verdict}."]
+    return [f"{where}, {best.name} has the highest transfer mean: {interval}{cost}. {verdict}."]
 
 
 def _against_baselines(findings: Findings) -> list[str]:
@@ -122,9 +124,9 @@ def _against_baselines(findings: Findings) -> list[str]:
     if not verdicts:
         return []
 
-    words = {"gain": "better", "loss": "worse", "unclear": "no clear difference"}
+    words = {"gain": "clearly better", "loss": "clearly worse", "unclear": "too close to call"}
     tally = listing([f"{word} in {verdicts[verdict]}" for verdict, word in words.items() if verdicts[verdict]])
-    sentence = f"Against their baselines, in {count(verdicts.total(), 'comparison')}: {tally}."
+    sentence = f"Of {count(verdicts.total(), 'comparison')} with a baseline, the attack is {tally}."
     if dearer_gains:
-        sentence += f" In {dearer_gains} of the better ones, the attack also spends more gradients than its baseline."
+        sentence += f" In {dearer_gains} of those where it is better, it also spends more gradients."
     return [sentence]

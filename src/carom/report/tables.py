@@ -1,9 +1,10 @@
 """The report's tables of results. Each has attacks down, victims across, and cost and distortion at the right."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from carom.report.exports import Entry, Record, Section, Table
 from carom.report.findings import Findings, Group
@@ -15,13 +16,21 @@ from carom.studies.schema import StudyModel
 
 _MISSING = Entry("–")
 _EMPTY = Entry("")
-_COST_HEADER = [
-    Entry("Gradients", "per image", short="Grad.", style="cost"),
-    Entry("L∞", "of 255", style="cost distortion"),
-    Entry("RMS", "of 255", style="cost distortion"),
-    Entry("PSNR", "dB", style="cost distortion"),
-    Entry("SSIM", style="cost distortion"),
-]
+
+
+class _Cost(NamedTuple):
+    """A column at the right of a table."""
+
+    heading: Entry
+    key: str  # in `_cost_record`
+    form: str
+
+
+_GRADIENTS = _Cost(Entry("Gradients", short="Grad.", style="cost"), "gradients", ",.0f")
+_LINF = _Cost(Entry("L∞", "of 255", style="cost distortion"), "linf_of_255", ".0f")
+_RMS = _Cost(Entry("RMS", "of 255", style="cost distortion"), "rms_of_255", ".1f")
+_PSNR = _Cost(Entry("PSNR", "dB", style="cost distortion"), "psnr", ".1f")
+_SSIM = _Cost(Entry("SSIM", style="cost distortion"), "ssim", ".3f")
 
 
 def build_tables(findings: Findings) -> dict[str, Table]:
@@ -69,6 +78,7 @@ class _Layout(ABC):
     name = ""
     caption = ""
     marks_best = False
+    costs: ClassVar[Sequence[_Cost]] = (_GRADIENTS, _RMS)
 
     @abstractmethod
     def measure(self, row: Row, column: _Column) -> _Measured | None: ...
@@ -89,7 +99,8 @@ class _Layout(ABC):
 
     def table(self) -> Table:
         victims = [self._model_entry(victim) for victim in self.findings.victims]
-        header = [Entry("Attack"), *victims, Entry(TRANSFER_MEAN, short="Mean"), *_COST_HEADER]
+        costs = [cost.heading for cost in self.costs]
+        header = [Entry("Attack"), *victims, Entry(TRANSFER_MEAN, short="Mean"), *costs]
         table = Table(self.name, self.caption, header)
         for group in self.findings.groups():
             self._add_section(table, group)
@@ -124,18 +135,20 @@ class _Layout(ABC):
     def _lines(self, row: Row, measured: list[_Measured | None]) -> list[list[Entry]]:
         name = Entry(row.name, "\n".join(self.row_notes(row)))
         entries = [one.entry if one else _MISSING for one in measured]
-        lines = [[name, *entries, *_cost_entries(row)]]
+        spent = _cost_record(row)
+        costs = [Entry(number(spent[cost.key], cost.form), style="cost") for cost in self.costs]
+        lines = [[name, *entries, *costs]]
 
         printed = [one.printed if one else None for one in measured]
         if any(printed):
-            lines.append(self._aside("in the paper", [entry or _MISSING for entry in printed]))
+            lines.append(self._aside(Entry("in the paper"), [entry or _MISSING for entry in printed]))
         return lines
 
-    def _aside(self, name: str, entries: list[Entry]) -> list[Entry]:
+    def _aside(self, name: Entry, entries: list[Entry]) -> list[Entry]:
         """A line that is not an attack's, filled up to the table's width."""
-        width = len(self.findings.victims) + 1 + len(_COST_HEADER)
+        width = len(self.findings.victims) + 1 + len(self.costs)
         entries = entries + [_EMPTY] * (width - len(entries))
-        return [replace(entry, style="aside") for entry in [Entry(name), *entries]]
+        return [replace(entry, style="aside") for entry in [name, *entries]]
 
     def _records(self, row: Row, measured: list[_Measured | None]) -> list[Record]:
         records = []
@@ -151,7 +164,7 @@ class _Layout(ABC):
                 "images": row.results.n,
                 "seeds": len(row.runs),
             }
-            records.append(place | one.record | _cost_record(row))
+            records.append({**place, **one.record, **_cost_record(row)})
         return records
 
 
@@ -168,18 +181,7 @@ def _mark_best(lines: list[list[_Measured | None]]) -> None:
                 line[column] = one._replace(entry=replace(one.entry, best=True))
 
 
-def _cost_entries(row: Row) -> list[Entry]:
-    texts = [
-        number(row.gradients, ",.0f"),
-        number(row.distortion.linf * 255, ".0f"),
-        number(row.distortion.rms * 255, ".1f"),
-        number(row.distortion.psnr, ".1f"),
-        number(row.distortion.ssim, ".3f"),
-    ]
-    return [Entry(text, style="cost") for text in texts]
-
-
-def _cost_record(row: Row) -> Record:
+def _cost_record(row: Row) -> dict[str, float | None]:
     return {
         "gradients": row.gradients,
         "linf_of_255": row.distortion.linf * 255,
@@ -203,6 +205,7 @@ class _Success(_Layout):
     name = "success"
     caption = f"Success in % of all images. {WHITE_BOX_KEY}"
     marks_best = True
+    costs = (_GRADIENTS, _LINF, _RMS, _PSNR, _SSIM)
     of_correct = False
 
     def measure(self, row: Row, column: _Column) -> _Measured | None:
@@ -227,7 +230,7 @@ class _Success(_Layout):
 
     def opening_lines(self, group: Group) -> list[list[Entry]]:
         accuracies = [Entry(_clean_accuracy(group.rows, victim)) for victim in self.findings.victims]
-        return [self._aside("Clean accuracy", accuracies)]
+        return [self._aside(Entry("Clean accuracy", short="Clean acc."), accuracies)]
 
 
 class _SuccessOfCorrect(_Success):

@@ -17,8 +17,8 @@ def with_interval(rate: float, low: float, high: float) -> str:
 
 def listing(names: Sequence[str], most: int = 3) -> str:
     """`a, b and c`, or `a, b, c and 2 more`."""
-    shown = list(names[:most])
-    if len(names) > most:
-        shown.append(f"{len(names) - most} more")
+    shown = list(names)
+    if len(names) > most + 1:
+        shown[most:] = [f"{len(names) - most} more"]
     *first, last = shown
     return f"{', '.join(first)} and {last}" if first else last
