@@ -132,7 +132,7 @@ def test_a_shrunk_study_keeps_nothing_of_what_was_removed(tmp_path):
     study(StudyFile(attacks="FGSM", surrogates=CNN, victims=OTHER, steps=1), data=photos, out=folder.path)
     write_report(folder)
     kept = {file.stem for file in exports.iterdir()}
-    assert kept - {"success-of-correct"} == {"table", "success", "attacks", "models", "heat-map", "my-notes"}
+    assert kept - {"success-of-correct", "tuning"} == {"table", "success", "attacks", "models", "heat-map", "my-notes"}
     for file in exports.iterdir():
         assert b"third_cnn" not in file.read_bytes()
         assert b"mu=0.5" not in file.read_bytes()
@@ -164,11 +164,18 @@ def test_names_stay_text_and_the_page_needs_no_other_file(reported):
     assert read_csv(reported, "success", attack="'" + FORMULA)
 
 
+def test_only_a_surrogate_among_the_victims_points_to_the_audit(reported, small_run):
+    write_report(small_run)
+    assert "carom audit" in read_page(reported).text
+    assert "carom audit" not in read_page(small_run).text
+
+
 def test_exports(reported):
     tables = ["success", "success-of-correct", "differences", "paper", "attacks", "models"]
     expected = {f"{name}.{suffix}" for name in tables for suffix in ("csv", "md", "tex")}
     expected |= {f"{name}.{suffix}" for name in ("heat-map", "gradients", "sweep-1") for suffix in ("png", "pdf")}
-    assert {file.name for file in (reported / "exports").iterdir()} == expected | {"table.tex"}
+    # What tuning does depends on the CPU.
+    assert {file.name for file in (reported / "exports").iterdir() if file.stem != "tuning"} == expected | {"table.tex"}
     assert Image.open(reported / "exports/heat-map.png").width > 1000
     assert (reported / "exports/sweep-1.pdf").read_bytes().startswith(b"%PDF")
 

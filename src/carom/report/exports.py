@@ -19,14 +19,14 @@ class Entry:
     deviation: str = ""  # over seeds, as "± 1.2"
     interval: str = ""  # on the page, and in LaTeX on request
     short: str = ""  # stands for `text` in print
-    starred: bool = False  # white-box
+    mark: str = ""  # a footnote's sign, such as the star of a white box
     best: bool = False  # of its column, among the rows that it can be ranked with
     shade: float | None = None  # 0..1 on the heat map's scale
     style: str = ""  # a CSS class
 
     @property
     def marked(self) -> str:
-        return f"{self.text}*" if self.starred else self.text
+        return self.text + self.mark
 
 
 class Section(NamedTuple):

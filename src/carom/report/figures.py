@@ -18,7 +18,7 @@ from carom.report.findings import Findings, Group
 from carom.report.plotting import Dot, Panel, Plot, Point, XAxis
 from carom.report.rows import ImageIds, Row, Victims, shared_images, shared_transfer_victims
 from carom.report.wording import count
-from carom.store.frames import TRANSFER_MEAN
+from carom.store.frames import TRANSFER_MEAN, WHITE_BOX, mark
 from carom.syntax import parse_number
 
 _SUCCESS = "Success (%)"
@@ -208,9 +208,10 @@ class _Sweep:
         """The victims of each panel. A white box is near 100% and would flatten the rest, except against the budget."""
         black_boxes = shared_transfer_victims(self.rows)
         titles = {TRANSFER_MEAN: black_boxes} if len(black_boxes) > 1 else {}
-        for victim in self.findings.victims if self.of_budget or not black_boxes else black_boxes:
-            star = "*" if any(row.score(victim).white_box for row in self.rows) else ""
-            titles[self.findings.short_names[victim.name] + star] = [victim]
+        for victim in self.findings.victims:
+            signs = {mark(row.score(victim)) for row in self.rows}
+            if self.of_budget or not black_boxes or WHITE_BOX not in signs:
+                titles[self.findings.short_names[victim.name] + "".join(sorted(signs))] = [victim]
         return titles
 
     def _budget_axis(self) -> tuple[XAxis, dict[Row, float]]:

@@ -12,10 +12,11 @@ from carom.report.names import short_names
 from carom.report.rows import Row, Run, Victims
 from carom.store.folder import RunFolder
 from carom.store.frames import attack_name, surrogate_name
+from carom.store.schema import Results
 from carom.studies.folder import StudyFolder
 from carom.studies.schema import Cell, StudyIndex, StudyModel
 
-Reportable = str | PathLike[str] | RunFolder | StudyFolder
+Reportable = str | PathLike[str] | Results | RunFolder | StudyFolder
 
 _ROWS_NAMED = 3  # before a note that concerns only some rows
 

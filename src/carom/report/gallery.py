@@ -12,6 +12,7 @@ from carom.report.exports import Entry
 from carom.report.findings import Findings, within
 from carom.report.pictures import across_classes
 from carom.report.rows import Row, shared_images
+from carom.store.frames import mark
 from carom.store.schema import ABSTAINED, ImageRecord
 from carom.studies.schema import StudyModel
 
@@ -68,7 +69,7 @@ class Gallery:
             {record.id: record for record in row.folder.predictions(victim.specs[0]) if record.id in wanted}
             for row in self.rows
         ]
-        name = Entry(victim.name, starred=self.rows[0].score(victim).white_box)
+        name = Entry(victim.name, mark=mark(self.rows[0].score(victim)))
         for example in self.examples:
             records = [by_id[example.record.id] for by_id in by_attack]
             clean = Entry(self.class_name(records[0].clean), style="" if records[0].clean_correct else "wrong")

@@ -45,6 +45,7 @@ _SPECIAL = {
     "’": "'",
     "∞": r"$_\infty$",
     "×": r"$\times$",
+    "†": r"$\dagger$",
     "≤": r"$\leq$",
     "≥": r"$\geq$",
 }
@@ -98,7 +99,7 @@ def _wrap(text: str, letters: int) -> list[str]:
     """Lines of about `letters`, broken after punctuation. Only a very long word is cut."""
     lines = [""]
     for word in re.split(r"(?<=[ +,/:(])|(?<=[-_])(?=\w{3})", one_line(text)):
-        for piece in textwrap.wrap(word, 2 * letters, drop_whitespace=False):
+        for piece in textwrap.wrap(word, letters + 6, drop_whitespace=False):
             if lines[-1] and len((lines[-1] + piece).strip()) > letters:
                 lines.append("")
             lines[-1] += piece
@@ -119,13 +120,14 @@ def _figure(entry: Entry, intervals: bool) -> _Box:
     if entry.best:
         code = rf"\textbf{{{code}}}"
         width *= 1.15
-    if entry.starred:
+    if entry.mark:
+        raised = "$^{" + entry.mark.replace("†", r"\dagger") + "}$"
         # It hangs into the gap, so that the digits of a column stay in line.
-        code += "$^*$" if entry.deviation else r"\rlap{$^*$}"
+        code += raised if entry.deviation else rf"\rlap{{{raised}}}"
     if entry.deviation:
         deviation = _text(entry.deviation.replace(" ", ""), _SMALL)
         code += deviation.code
-        width += deviation.width + (_width("*", _NORMAL) if entry.starred else 0)
+        width += deviation.width + _width(entry.mark, _NORMAL)
 
     small_print = entry.note.splitlines()
     if intervals and entry.interval:

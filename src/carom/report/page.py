@@ -14,7 +14,7 @@ from carom.report.summary import summarise
 from carom.report.tables import build_tables
 from carom.report.wording import listing
 
-_EXPORTS = r"table|success|success-of-correct|differences|paper|attacks|models|heat-map|gradients|sweep-\d+"
+_EXPORTS = r"table|success|success-of-correct|differences|paper|attacks|models|tuning|heat-map|gradients|sweep-\d+"
 
 
 def write_report(folder: Reportable, grad_cam: Sequence[str] = ()) -> Path:

@@ -6,8 +6,9 @@ from carom.report.exports import Entry, Record, Section, Table
 from carom.report.findings import Findings
 from carom.report.rows import Row
 from carom.report.tables import number
-from carom.store.schema import Results, SurrogateInfo, VictimInfo
+from carom.store.schema import ModelInfo, Results
 from carom.studies import shipped
+from carom.studies.schema import StudyModel
 
 _DIGITS_OF_DIGEST = 16
 
@@ -45,7 +46,8 @@ def facts(findings: Findings) -> dict[str, str]:
 
 
 def setup_tables(findings: Findings) -> dict[str, Table]:
-    return {table.name: table for table in (_attacks(findings), _models(findings)) if table.records}
+    tables = [_attacks(findings), _models(findings), _tuning(findings)]
+    return {table.name: table for table in tables if table.records}
 
 
 def _attacks(findings: Findings) -> Table:
@@ -119,6 +121,7 @@ def _models(findings: Findings) -> Table:
         "spec": "Loaded as",
         "behaviour": "Defences and preprocessing",
         "digest": "Digest of weights",
+        "notes": "Notes",
     }
     header = [Entry(title, style="words") for title in columns.values()]
     table = Table("models", "Victims are scored in full precision, on the saved 8-bit images.", header)
@@ -127,19 +130,64 @@ def _models(findings: Findings) -> Table:
         for surrogate, rows in findings.groups()
         for member in rows[0].results.surrogates
     ]
-    victims = [_model_record(victim.name, findings.rows[0].score(victim)) for victim in findings.victims]
+    victims = [
+        _model_record(victim.name, findings.rows[0].score(victim), _victim_notes(findings, victim))
+        for victim in findings.victims
+    ]
     for use, records in {"Surrogates": surrogates, "Victims": victims}.items():
         if records:
-            lines = [[Entry(record[key], style="words") for key in columns] for record in records]
+            lines = [[_model_entry(record, key) for key in columns] for record in records]
             table.sections.append(Section(Entry(use), lines))
             table.records += [{"use": use, **record} for record in records]
     return table
 
 
-def _model_record(name: str, info: SurrogateInfo | VictimInfo) -> dict[str, str]:
+def _model_entry(record: dict[str, str], key: str) -> Entry:
+    note = f"weights: {record['origins']}" if key == "spec" and record["origins"] else ""
+    return Entry(record[key], note, style="words")
+
+
+def _victim_notes(findings: Findings, victim: StudyModel) -> list[str]:
+    notes = []
+    for surrogate, rows in findings.groups():
+        for score in (row.score(victim) for row in rows):
+            if score.white_box:
+                notes.append(f"White-box for {surrogate.name}.")
+            if score.grey_box:
+                notes.append(f"Grey-box for {surrogate.name}.")
+            if score.random:
+                notes.append("Random, with fresh draws for each image.")
+            notes += score.fallbacks
+    return list(dict.fromkeys(notes))
+
+
+def _model_record(name: str, info: ModelInfo, notes: Iterable[str] = ()) -> dict[str, str]:
     return {
         "model": name,
         "spec": info.spec or info.name,
         "behaviour": info.behaviour,
         "digest": info.digest[:_DIGITS_OF_DIGEST],
+        "origins": ", ".join(info.origins),
+        "notes": " ".join(notes),
     }
+
+
+def _tuning(findings: Findings) -> Table:
+    """What ran in each surrogate's place. Format 1 did not record it."""
+    header = [Entry(title, style="words") for title in ("Surrogate", "Precision", "Made faster by", "Dropped, and why")]
+    caption = "Whatever runs in a surrogate's place is checked against the model itself, and dropped if they disagree."
+    table = Table("tuning", caption, header)
+    lines = []
+    for surrogate, rows in findings.groups():
+        runs = [run.results for row in rows for run in row.runs]
+        record = {
+            "surrogate": surrogate.name,
+            "precision": _distinct(run.precision for run in runs if run.attack),
+            "tuning": _distinct(name for run in runs for name in run.tuning),
+            "fallbacks": " ".join(dict.fromkeys(reason for run in runs for reason in run.fallbacks)),
+        }
+        if record["tuning"] or record["fallbacks"]:
+            lines.append([Entry(text, style="words") for text in record.values()])
+            table.records.append({**record})
+    table.sections.append(Section(Entry("Crafting"), lines))
+    return table

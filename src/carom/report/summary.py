@@ -8,22 +8,27 @@ from typing import NamedTuple
 from carom.report.findings import Findings, Group
 from carom.report.rows import Row, rivals, shared_images, shared_transfer_victims
 from carom.report.wording import count, listing, share, with_interval
+from carom.store.frames import GREY_BOX, WHITE_BOX, mark
 from carom.studies.schema import StudyModel
 
 _SURROGATES_NAMED = 4
+_NOT_BLACK_BOXES = {
+    WHITE_BOX: "White-box success was",
+    GREY_BOX: "Where the attack had the weights but not the whole model, success was",
+}
 _DEARER = 1.05  # the ratio of gradients from which two attacks no longer cost the same
 
 
 class Summary(NamedTuple):
     sentences: list[str]
-    own_models: list[str]  # victims that are also a surrogate, whose robustness only an audit measures
+    own_models: list[str]  # victims that have a surrogate's weights, whose robustness only an audit measures
 
 
 def summarise(findings: Findings) -> Summary:
     if not findings.victims:
         return Summary(["No victim has scored these images yet."], [])
     sentences = _one_attack(findings, findings.rows[0]) if len(findings.rows) == 1 else _many_attacks(findings)
-    own = [victim.name for victim in findings.victims if any(row.score(victim).white_box for row in findings.rows)]
+    own = [victim.name for victim in findings.victims if any(mark(row.score(victim)) for row in findings.rows)]
     return Summary(sentences, own)
 
 
@@ -56,12 +61,13 @@ def _one_attack(findings: Findings, row: Row) -> list[str]:
         if least != most:
             sentences.append(f"Success ranged from {least} on {ranked[0].name} to {most} on {ranked[-1].name}.")
     else:
-        sentences.append("Every victim is white-box, so this says nothing about transfer.")
+        sentences.append("No victim is a black box, so this says nothing about transfer.")
 
-    white_boxes = [victim for victim in findings.victims if row.score(victim).white_box]
-    if white_boxes:
-        rates = [f"{share(_success(row, victim))} on {victim.name}" for victim in white_boxes]
-        sentences.append(f"White-box success was {listing(rates)}.")
+    for sign, opening in _NOT_BLACK_BOXES.items():
+        marked = [victim for victim in findings.victims if mark(row.score(victim)) == sign]
+        rates = [f"{share(_success(row, victim))} on {victim.name}" for victim in marked]
+        if rates:
+            sentences.append(f"{opening} {listing(rates)}.")
     return sentences
 
 
@@ -72,7 +78,7 @@ def _many_attacks(findings: Findings) -> list[str]:
     victims = count(len(findings.victims), "victim")
     sentences = [f"This study ran {attacks} from {count(len(groups), 'surrogate')} on {images}, against {victims}."]
     if not any(row.transfer_victims for row in findings.rows):
-        sentences.append("Every victim is white-box, so it says nothing about transfer.")
+        sentences.append("No victim is a black box, so it says nothing about transfer.")
     for group in groups[:_SURROGATES_NAMED]:
         sentences += _best_attack(group)
     return sentences + _against_baselines(findings)

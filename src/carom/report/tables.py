@@ -10,7 +10,7 @@ from carom.report.exports import Entry, Record, Section, Table
 from carom.report.findings import Findings, Group
 from carom.report.rows import Rate, Row, Victims, rivals, shared_transfer_victims
 from carom.statistics import FEWEST_SEEDS
-from carom.store.frames import TRANSFER_MEAN, WHITE_BOX_KEY
+from carom.store.frames import TRANSFER_MEAN, WHITE_BOX, key_to_marks, mark
 from carom.studies import shipped
 from carom.studies.schema import StudyModel
 
@@ -101,7 +101,8 @@ class _Layout(ABC):
         victims = [self._model_entry(victim) for victim in self.findings.victims]
         costs = [cost.heading for cost in self.costs]
         header = [Entry("Attack"), *victims, Entry(TRANSFER_MEAN, short="Mean"), *costs]
-        table = Table(self.name, self.caption, header)
+        key = key_to_marks(row.score(victim) for row in self.findings.rows for victim in row.victims)
+        table = Table(self.name, f"{self.caption} {key}".strip(), header)
         for group in self.findings.groups():
             self._add_section(table, group)
         return table
@@ -159,7 +160,8 @@ class _Layout(ABC):
                 "surrogate": row.cell.surrogate,
                 "attack": row.name,
                 "victim": column.name,
-                "white_box": _is_white_box(row, column),
+                "white_box": row.score(column.victims[0]).white_box,
+                "grey_box": row.score(column.victims[0]).grey_box,
                 "targeted": row.targeted,
                 "images": row.results.n,
                 "seeds": len(row.runs),
@@ -192,18 +194,18 @@ def _cost_record(row: Row) -> dict[str, float | None]:
     }
 
 
-def _is_white_box(row: Row, column: _Column) -> bool:
-    return row.score(column.victims[0]).white_box
+def _mark(row: Row, column: _Column) -> str:
+    return mark(row.score(column.victims[0]))
 
 
-def _rate_entry(rate: Rate, white_box: bool) -> Entry:
+def _rate_entry(rate: Rate, sign: str) -> Entry:
     deviation = "" if rate.deviation is None else f"± {percent(rate.deviation)}"
-    return Entry(percent(rate.mean), deviation=deviation, starred=white_box)
+    return Entry(percent(rate.mean), deviation=deviation, mark=sign)
 
 
 class _Success(_Layout):
     name = "success"
-    caption = f"Success in % of all images. {WHITE_BOX_KEY}"
+    caption = "Success in % of all images."
     marks_best = True
     costs = (_GRADIENTS, _LINF, _RMS, _PSNR, _SSIM)
     of_correct = False
@@ -212,12 +214,12 @@ class _Success(_Layout):
         rate = row.rate(column.victims, self.of_correct)
         if rate is None:
             return None
-        white_box = _is_white_box(row, column)
+        sign = _mark(row, column)
         entry = replace(
-            _rate_entry(rate, white_box),
+            _rate_entry(rate, sign),
             interval=f"{percent(rate.low, '.0f')}–{percent(rate.high, '.0f')}",
-            shade=None if white_box else rate.mean,
-            style="white-box" if white_box else "",
+            shade=None if sign == WHITE_BOX else rate.mean,
+            style="white-box" if sign == WHITE_BOX else "",
         )
         record: Record = {
             "success": rate.mean,
@@ -235,7 +237,7 @@ class _Success(_Layout):
 
 class _SuccessOfCorrect(_Success):
     name = "success-of-correct"
-    caption = f"Success in % of the images that each victim classified correctly when clean. {WHITE_BOX_KEY}"
+    caption = "Success in % of the images that each victim classified correctly when clean."
     of_correct = True
 
     def opening_lines(self, group: Group) -> list[list[Entry]]:
@@ -288,7 +290,7 @@ class _Differences(_Layout):
         entry = Entry(
             percent(difference.mean, "+.1f"),
             "\n".join(notes),
-            starred=_is_white_box(row, column),
+            mark=_mark(row, column),
             style=difference.verdict,
         )
         record: Record = {
@@ -335,4 +337,4 @@ class _BesideThePaper(_Layout):
             "paper_deviation": None if paper_deviation is None else paper_deviation / 100,
             "stand_in": any(model.stand_in for model in (surrogate, *column.victims)),
         }
-        return _Measured(_rate_entry(rate, _is_white_box(row, column)), record, printed)
+        return _Measured(_rate_entry(rate, _mark(row, column)), record, printed)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from carom.store.folder import RunFolder
-from carom.store.schema import Results
+from carom.store.schema import Results, VictimInfo
 from carom.store.summary import transfer_victims
 
 if TYPE_CHECKING:
@@ -15,7 +15,12 @@ Line = dict[str, Any]  # of a frame, by column
 
 FOREIGN_ATTACK = "Another tool's images"
 TRANSFER_MEAN = "Transfer mean"
-WHITE_BOX_KEY = "* marks a white-box victim, which is left out of the transfer mean."
+WHITE_BOX = "*"
+GREY_BOX = "†"
+_MEANINGS = {
+    WHITE_BOX: "a white-box victim, which is a surrogate",
+    GREY_BOX: "a grey-box victim, which has a surrogate's weights behind something that the attack did not see",
+}
 
 _KEYS = ["attack", "surrogate", "victim", "seed", "success"]
 # Without this, a column in which every value is missing would not be numeric.
@@ -42,6 +47,20 @@ def known_seconds(results: Results) -> float | None:
     return results.seconds / results.n if results.attack else None
 
 
+def mark(victim: VictimInfo) -> str:
+    """The sign after the rate of a victim that is not a black box."""
+    if victim.white_box:
+        return WHITE_BOX
+    return GREY_BOX if victim.grey_box else ""
+
+
+def key_to_marks(victims: Iterable[VictimInfo]) -> str:
+    """What the signs of these victims mean. Empty if none has one."""
+    used = {mark(victim) for victim in victims}
+    sentences = [f"{sign} marks {meaning}." for sign, meaning in _MEANINGS.items() if sign in used]
+    return " ".join([*sentences, "Marked victims are left out of the transfer mean."]) if sentences else ""
+
+
 def _keys(results: Results, victim: str) -> Line:
     return {
         "attack": attack_name(results),
@@ -51,11 +70,9 @@ def _keys(results: Results, victim: str) -> Line:
     }
 
 
-def victim_lines(results: Results, victims: Sequence[str]) -> Iterator[Line]:
-    """A line for each of `victims`, which are keys of `results.victims`."""
-    scores = [results.victims[victim] for victim in victims]
-    counted = {score.name for score in transfer_victims(scores)}
-    for score in scores:
+def victim_lines(results: Results) -> Iterator[Line]:
+    counted = {score.name for score in transfer_victims(results.victims.values())}
+    for score in results.victims.values():
         low, high = score.success_interval
         yield {
             **_keys(results, score.name),
@@ -65,6 +82,7 @@ def victim_lines(results: Results, victims: Sequence[str]) -> Iterator[Line]:
             "success_of_correct": score.success_of_correct,
             "clean_accuracy": score.clean_accuracy,
             "white_box": score.white_box,
+            "grey_box": score.grey_box,
             "in_transfer_mean": score.name in counted,
             "images": score.n,
             "targeted": results.target is not None,
@@ -78,12 +96,12 @@ def victim_lines(results: Results, victims: Sequence[str]) -> Iterator[Line]:
         }
 
 
-def image_lines(folder: RunFolder, results: Results, victims: Sequence[str]) -> Iterator[Line]:
-    """A line for each of `victims` and each image that was attacked."""
-    counted = {score.name for score in transfer_victims(results.victims[victim] for victim in victims)}
+def image_lines(folder: RunFolder, results: Results) -> Iterator[Line]:
+    """A line for each victim and each image that was attacked."""
+    counted = {score.name for score in transfer_victims(results.victims.values())}
     images = list(folder.images())
     distortions = [image.distortion.model_dump() if image.distortion else {} for image in images]
-    for victim in victims:
+    for victim, score in results.victims.items():
         keys = _keys(results, victim)
         for image, distortion, answer in zip(images, distortions, folder.predictions(victim), strict=True):
             yield {
@@ -95,7 +113,8 @@ def image_lines(folder: RunFolder, results: Results, victims: Sequence[str]) -> 
                 "clean_prediction": answer.clean,
                 "adversarial_prediction": answer.adversarial,
                 "clean_correct": answer.clean_correct,
-                "white_box": results.victims[victim].white_box,
+                "white_box": score.white_box,
+                "grey_box": score.grey_box,
                 "in_transfer_mean": victim in counted,
                 "flagged": image.flagged,
                 "over_budget": image.over_budget,
@@ -114,10 +133,9 @@ def as_frame(lines: Iterable[Line]) -> "DataFrame":
 
 def run_frame(results: Results, per_image_from: RunFolder | None = None) -> "DataFrame":
     """A row for each victim or, given the run's folder, for each victim and image."""
-    victims = list(results.victims)
     if per_image_from is None:
-        return as_frame(victim_lines(results, victims))
-    return as_frame(image_lines(per_image_from, results, victims))
+        return as_frame(victim_lines(results))
+    return as_frame(image_lines(per_image_from, results))
 
 
 def percent(rate: float | None) -> str:
@@ -129,7 +147,7 @@ def notebook_table(heading: str, lines: Sequence[Line], notes: Iterable[str]) ->
     from pandas import DataFrame
 
     table = DataFrame(lines).to_html(index=False, border=0, na_rep="") if lines else "<p>There are no scores yet.</p>"
-    small_print = "".join(f"<p><small>{html.escape(note)}</small></p>" for note in notes)
+    small_print = "".join(f"<p><small>{html.escape(note)}</small></p>" for note in notes if note)
     # The classes stop a notebook from reading a $ in a name as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(heading)}</b></p>{table}{small_print}</div>'
 
@@ -141,7 +159,7 @@ def run_html(results: Results) -> str:
         low, high = score.success_interval
         lines.append(
             {
-                "Victim": f"{score.name}*" if score.white_box else score.name,
+                "Victim": score.name + mark(score),
                 "Success (%)": percent(score.success),
                 "95% interval": f"{percent(low)}–{percent(high)}",
                 "Of correct (%)": percent(score.success_of_correct),
@@ -151,8 +169,6 @@ def run_html(results: Results) -> str:
     if results.transfer_mean is not None:
         lines.append({"Victim": TRANSFER_MEAN, "Success (%)": percent(results.transfer_mean)})
 
-    notes = list(results.notes)
-    if any(score.white_box for score in results.victims.values()):
-        notes.insert(0, WHITE_BOX_KEY)
+    notes = [key_to_marks(results.victims.values()), *results.notes]
     heading = f"{attack_name(results)} from {surrogate_name(results)}, on {results.n:,} images"
     return notebook_table(heading, lines, notes)

@@ -8,7 +8,6 @@ from carom.statistics import mean_of_known
 from carom.store import frames
 from carom.store.frames import Line
 from carom.store.schema import Results
-from carom.store.summary import transfer_mean
 from carom.studies.schema import Cell, StudyModel
 
 if TYPE_CHECKING:
@@ -25,11 +24,7 @@ def study_frame(study: "StudyFolder", per_image: bool = False) -> "DataFrame":
 def _lines(study: "StudyFolder", per_image: bool) -> Iterator[Line]:
     names = {victim.specs[0]: victim.name for victim in study.index().victims}
     for cell, results in study.results():
-        scored = [spec for spec in names if spec in results.victims]
-        if per_image:
-            lines = frames.image_lines(study.run(cell), results, scored)
-        else:
-            lines = frames.victim_lines(results, scored)
+        lines = frames.image_lines(study.run(cell), results) if per_image else frames.victim_lines(results)
         for line in lines:
             yield _in_study(line, cell, names[line["victim"]])
 
@@ -37,10 +32,9 @@ def _lines(study: "StudyFolder", per_image: bool) -> Iterator[Line]:
 def _in_study(line: Line, cell: Cell, victim: str) -> Line:
     """A run's line under the study's names, with a column for each swept key."""
     named = {"attack": cell.attack, "surrogate": cell.surrogate, "victim": victim, "seed": cell.seed}
-    line = line | named | {"series": cell.series, "baseline": cell.baseline}
-    # A measured column, such as `gradients`, is never replaced by what the sweep asked for.
-    swept = {f"swept_{key}" if key in line else key: value for key, value in cell.point.items()}
-    return line | swept
+    # The prefix keeps what a sweep asked for apart from what was measured, such as `gradients`.
+    swept = {f"swept_{key}": value for key, value in cell.point.items()}
+    return line | named | {"series": cell.series, "baseline": cell.baseline} | swept
 
 
 def study_html(study: "StudyFolder") -> str:
@@ -56,7 +50,8 @@ def study_html(study: "StudyFolder") -> str:
     ]
 
     finished = [results for runs in seeds.values() for results in runs]
-    notes = [f"Success in % of all images, as the mean over seeds. {frames.WHITE_BOX_KEY}"]
+    key = frames.key_to_marks(score for results in finished for score in results.victims.values())
+    notes = ["Success in % of all images, as the mean over seeds.", key]
     if len(finished) < len(index.cells):
         notes.append(f"This study is unfinished: {len(finished)} of {len(index.cells)} runs are scored.")
     notes += dict.fromkeys(note for results in finished for note in results.notes)
@@ -68,10 +63,9 @@ def _means(runs: list[Results], victims: list[StudyModel]) -> Line:
     line: Line = {}
     for victim in victims:
         scores = [results.victims[victim.specs[0]] for results in runs]
-        star = "*" if scores[0].white_box else ""
-        line[victim.name] = frames.percent(fmean(score.success for score in scores)) + star
+        line[victim.name] = frames.percent(fmean(score.success for score in scores)) + frames.mark(scores[0])
 
-    means = [transfer_mean(results.victims[victim.specs[0]] for victim in victims) for results in runs]
+    means = [results.transfer_mean for results in runs]
     line[frames.TRANSFER_MEAN] = frames.percent(mean_of_known(means))
     gradients = mean_of_known(map(frames.known_gradients, runs))
     line["Gradients"] = "" if gradients is None else f"{gradients:,.0f}"
