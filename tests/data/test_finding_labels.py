@@ -68,6 +68,8 @@ def test_a_parquet_table_may_list_files(tmp_path):
         {"info.csv": lines("{name}.png,{label},40", "picture,kind,age\n")},
         {"_classes.csv": lines("{name}.png,1,{label}", "filename,cat,dog\n")},
         {"list.txt": lines("{label} {name}.png")},
+        {"gap.csv": "a.png,\nmy b.png,0\nc.png,1"},
+        {"broken.json": '{"a.png": 1, "my b.png": 0, "c.png": 1,}'},
         {"ground_truth.txt": lines("{label}")},
         {"coco.json": json.dumps({"images": [{"file_name": f"{name}.png", "id": 7} for name, _ in ROWS]})},
         {"imagelabels.mat": ""},
@@ -125,6 +127,12 @@ def test_a_label_file_apart_from_its_images(tmp_path, text):
     root = folder(tmp_path / "data", *IMAGES) / "images"
     data = aligned(root, labels=write(tmp_path / "elsewhere/mine.csv", text))
     assert [(sample.id, sample.label) for sample in data.samples] == ROWS
+
+
+def test_a_missing_image_is_not_taken_for_its_namesake(tmp_path):
+    root = folder(tmp_path / "data", "cat/5.png", "dog/6.png")
+    data = aligned(root, labels=write(tmp_path / "mine.txt", "/x/dog/5.png 1\n/x/dog/6.png 1"))
+    assert [sample.source.exists for sample in data.samples] == [False, True]
 
 
 def test_a_label_file_given_without_its_images(tmp_path):

@@ -219,6 +219,8 @@ def test_mnist(tmp_path):
         assert np.array_equal(pixels(data, channels=1), PIXELS[..., :1])
         assert labels(data) == LABELS
     assert labels(open_data(raw / "train-images-idx3-ubyte")) == LABELS[::-1]
+    raw = raw.rename(tmp_path / "digits")
+    assert labels(open_data(raw)) == LABELS
     (raw / "t10k-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, 5, 6, 8) + b"short")
     with pytest.raises(CaromError, match="cut short"):
         open_data(tmp_path)

@@ -12,11 +12,10 @@ from torch import Tensor
 from carom.data import depth
 from carom.data.folders import OR_MODEL
 from carom.data.images import Decoding, to_tensor
-from carom.data.label_file import LABEL_HEADINGS, plain_heading
-from carom.data.listed import label_in_order, whole_number
+from carom.data.label_file import LABEL_HEADINGS, plain_heading, read_label_column
+from carom.data.listed import label_in_order
 from carom.data.npy import StoredArray, stored_arrays
 from carom.data.samples import Data, Sample, id_of_row
-from carom.data.table import read_text
 from carom.errors import CaromError
 
 SUFFIXES = (".npy", ".npz")
@@ -67,7 +66,7 @@ def open_arrays(
     samples = [Sample(id_of_row(row), None, None, ArrayImage(images, row, white)) for row in range(len(images))]
 
     if label_file and label_file.suffix.lower() not in SUFFIXES:
-        source, labels = str(label_file), _read_lines(label_file)
+        source, labels = str(label_file), read_label_column(label_file)
     else:
         found = _choose_labels(label_file) if label_file else with_labels and _labels_of(stored, arrays)
         if not found:
@@ -182,19 +181,3 @@ def _read_labels(stored: StoredArray) -> list[object]:
     if values.ndim != 1:
         raise CaromError(f"{stored} has shape {stored.shape}, and is not one-hot. Give one class for each image.")
     return [value.decode(errors="replace") if isinstance(value, bytes) else value for value in values.tolist()]
-
-
-def _read_lines(path: Path) -> list[object]:
-    """A label on each line, perhaps under a heading."""
-    cells = [line.strip(' \t,;"') for line in read_text(path).splitlines()]
-    cells = [cell for cell in cells if cell]
-    if cells and plain_heading(cells[0]) in LABEL_HEADINGS:
-        del cells[0]
-    return [_as_number(cell) for cell in cells]
-
-
-def _as_number(cell: str) -> object:
-    if re.fullmatch(r"\d\.\d+e\+\d+", cell):  # np.savetxt's default
-        return float(cell)
-    number = whole_number(cell)
-    return cell if number is None else number

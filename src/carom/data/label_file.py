@@ -10,7 +10,7 @@ from typing import Any
 
 from carom.data.classes import SYNSET
 from carom.data.images import SUFFIXES
-from carom.data.table import SEPARATORS, Line, NotALabelFile, read_text, split_lines
+from carom.data.table import SEPARATORS, Line, NotALabelFile, read_text, split_lines, whole_number
 from carom.errors import CaromError
 
 # Headings less their case, spaces and underscores. Where a file has several, the earliest here wins.
@@ -70,6 +70,24 @@ def read_label_file(path: Path, chosen: bool = False) -> LabelFile:
             "Call them filename and label."
         )
     return found
+
+
+def read_label_column(path: Path) -> list[object]:
+    """Labels in the order of their images: a label on each line, or a column under its heading."""
+    text = read_text(path)
+    for separator in SEPARATORS:
+        table = list(split_lines(path, text, separator))
+        for position, header in enumerate(table[:_HEADER_WITHIN]):
+            column = _column([plain_heading(cell) for cell in header.cells], LABEL_HEADINGS)
+            if column is not None:
+                return [_as_number(line.cells[column]) for line in _body(path, header, table[position + 1 :])]
+    cells = [line.strip(' \t,;"') for line in text.splitlines()]
+    return [_as_number(cell) for cell in cells if cell]
+
+
+def _as_number(cell: str) -> object:
+    number = whole_number(cell)
+    return cell if number is None else number
 
 
 def plain_heading(cell: str) -> str:
@@ -140,7 +158,7 @@ def _by_shape(path: Path, table: list[Line], chosen: bool) -> LabelFile | None:
     """A table with no heading for its labels: names and labels alone, or a column for each class."""
     for position, header in enumerate(table[:_HEADER_WITHIN]):
         filled = [column for column, cell in enumerate(header.cells) if cell]
-        if len(filled) < 2:
+        if len(filled) < 2 and not _has_image_suffix(header.cells[0]):
             continue  # a title
         if _is_entry(header.cells):
             return _headless(path, table[position:])
@@ -158,13 +176,19 @@ def _by_shape(path: Path, table: list[Line], chosen: bool) -> LabelFile | None:
 
 def _is_entry(cells: list[str]) -> bool:
     """Whether a line is an image and its label. Further cells are only known to be boxes after a synset."""
-    name, label, *rest = cells
+    name, label, *rest = *cells, ""
     if SYNSET.fullmatch(label):
         return True
-    return not any(rest) and (PurePosixPath(name).suffix.lower() in SUFFIXES or label.isdecimal())
+    return not any(rest) and (_has_image_suffix(name) or label.isdecimal())
+
+
+def _has_image_suffix(name: str) -> bool:
+    return PurePosixPath(name).suffix.lower() in SUFFIXES
 
 
 def _headless(path: Path, table: list[Line]) -> LabelFile | None:
+    if not any(any(line.cells[1:]) for line in table):
+        return None
     has_boxes = any(table[0].cells[2:])
     if not has_boxes and any(any(line.cells[2:]) for line in table):
         return None
@@ -172,11 +196,12 @@ def _headless(path: Path, table: list[Line]) -> LabelFile | None:
 
 
 def _one_hot(path: Path, header: Line, body: list[Line], file: int, classes: list[int]) -> LabelFile | None:
-    if not all(re.fullmatch(r"[01]([.,]0+)?", cells[column]) for _, cells in body for column in classes):
+    classes = [column for column in classes if plain_heading(header.cells[column]) not in NOT_LABELS]
+    if len(classes) < 2 or any(whole_number(cells[column]) not in (0, 1) for _, cells in body for column in classes):
         return None
     rows = []
     for number, cells in body:
-        marked = [header.cells[column] for column in classes if cells[column].startswith("1")]
+        marked = [header.cells[column] for column in classes if whole_number(cells[column])]
         if len(marked) != 1:
             raise CaromError(f"{path}, line {number} gives {cells[file]} {len(marked)} classes. It needs exactly one.")
         rows.append(Row(number, cells[file], marked[0]))
@@ -199,7 +224,7 @@ def _json_records(path: Path) -> Sequence[Any]:
     text = read_text(path)
     try:
         if path.suffix.lower() != ".json":
-            return [json.loads(line) for line in text.split("\n") if line.strip()]
+            return [json.loads(line) for line in re.split("[\r\n]", text) if line.strip()]
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise NotALabelFile(f"{path} is not valid JSON: {error}.") from None

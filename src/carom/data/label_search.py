@@ -21,7 +21,7 @@ _TABLES = _CSV | {".txt", ".lst", ".list", ".dat", ".labels", ".cls"}
 _TEXTS = _TABLES | {".json", ".jsonl", ".ndjson", ".xml", ".yaml", ".yml"}
 _ZIPPED = {".xlsx", ".ods"}
 _BINARIES = {".parquet", ".xls", ".mat", ".npy", ".npz", ".pkl", ".pickle", ".pt", ".h5"}
-_NAMED_FOR_LABELS = re.compile(r"label|annot|truth|target|solution|meta|(^|_)(gt|y)($|_)", re.IGNORECASE)
+_NAMED_FOR_LABELS = re.compile(r"label|annot|truth|targets|solution|meta|(^|_)(gt|y)($|_)", re.IGNORECASE)
 _NAMED_FOR_SPLITS = re.compile(r"splits?$|folds?$", re.IGNORECASE)
 _WORD = re.compile(r"""[^\s,;|"'<>=:\[\]{}]+""")
 _CHECKSUM = re.compile(r"[0-9a-f]{32,}")
@@ -63,13 +63,15 @@ def search(listing: Listing, finder: Finder, label_base: int | None) -> Findings
     if 2 * len(sidecars) > len(listing.images):
         unread.append(f"The images have files such as {listing.root / sidecars[0]}, which may hold their labels.")
     candidates = [path for path in known if fold(path.stem) not in stems and not _NAMED_FOR_SPLITS.search(path.stem)]
-    words = _words_of_images(listing) if candidates else set()
+    if not candidates:
+        return Findings(None, unread or _beside(listing, finder))
+    words = _ImageWords.of(listing)
     readable: dict[Path, Data] = {}
     for path in (listing.root / path for path in candidates):
         try:
             data = open_listed(rebased(read_label_file(path), finder), finder, None, label_base)
         except CaromError as error:
-            if _seems_to_hold_labels(path, listing, words):
+            if _seems_to_hold_labels(path, len(listing.images), words):
                 unread.append(str(error) if path.suffix.lower() not in _BINARIES else f"{path} may hold labels.")
             else:
                 log.info("%s is not taken for a label file: %s", path, error)
@@ -85,6 +87,8 @@ def search(listing: Listing, finder: Finder, label_base: int | None) -> Findings
 
 def _beside(listing: Listing, finder: Finder) -> list[str]:
     """Label files next to the folder, as `images.csv` is to `images/`. They may be about another folder's images."""
+    if len({path.parts[:-1] for path in listing.images}) > 1:
+        return []  # the folders have a say
     root = listing.root.resolve()
     names = {*_USUAL_NAMES, root.name}
     found = []
@@ -105,13 +109,21 @@ def _last_part(name: str) -> str:
     return name.replace("\\", "/").rpartition("/")[2]
 
 
-def _words_of_images(listing: Listing) -> set[str]:
-    """The words that the images' names fall into, with and without their suffixes."""
-    names = "\n".join(f"{path.name} {path.stem}" for path in listing.images)
-    return set(_WORD.findall(fold(names)))
+@dataclass(frozen=True)
+class _ImageWords:
+    """The words of the images' names. `my cat.png` has `my`, `cat.png` and `cat`, and is known by the last two."""
+
+    all: set[str]
+    last: set[str]
+
+    @classmethod
+    def of(cls, listing: Listing) -> "_ImageWords":
+        names = [_WORD.findall(fold(name)) for path in listing.images for name in (path.name, path.stem)]
+        return cls({word for words in names for word in words}, {words[-1] for words in names if words})
 
 
-def _seems_to_hold_labels(path: Path, listing: Listing, image_words: set[str]) -> bool:
+def _seems_to_hold_labels(path: Path, images: int, image_words: _ImageWords) -> bool:
+    """Whether a file that does not read as labels says something about each of the images."""
     suffix = path.suffix.lower()
     named_for_labels = bool(_NAMED_FOR_LABELS.search(path.stem))
     if suffix in _BINARIES:
@@ -121,20 +133,23 @@ def _seems_to_hold_labels(path: Path, listing: Listing, image_words: set[str]) -
     except (CaromError, OSError, zipfile.BadZipFile):
         return named_for_labels
     lines = [line for line in text.splitlines() if line.strip()]
-    if named_for_labels and len(lines) - len(listing.images) in (0, 1):
+    if named_for_labels and len(lines) - images in (0, 1):
         return True  # a label for each image, in some order
-    if lines and {plain_heading(cell) for cell in re.split(r"[,;\t|]", lines[0])} <= NOT_LABELS and suffix in _TABLES:
+    if suffix in _TABLES and lines and {plain_heading(cell) for cell in re.split(r"[,;\t|]", lines[0])} <= NOT_LABELS:
         return False
+
     words = [_last_part(word) for word in _WORD.findall(text)]
-    words = [word for word in words if word in image_words or not _CHECKSUM.fullmatch(word)]
-    named = image_words.intersection(words)
+    named = image_words.last.intersection(words)
     if not named_for_labels:  # Names such as `a` and `12` turn up in any text, so they count only at a line's start.
         starts = {_last_part(word) for line in lines for word in _WORD.findall(line)[:1] if suffix in _TABLES}
         named = {word for word in named if word in starts or "." in word or len(word) > 5}
-    # In a bare list of names, every word is part of one. A number may be both a name and a label.
-    other_words = sum(word not in image_words or word.isdecimal() for word in words)
-    other_words -= sum(word.isdecimal() for word in named)
-    return other_words >= len(named) >= min(len(listing.images) / 2, _ENOUGH)
+    if len(named) < min(images / 2, _ENOUGH):
+        return False
+    # A bare list of names has no other words. A number may be both a name and a label, so its second use counts.
+    others = sum(word not in image_words.all and not _CHECKSUM.fullmatch(word) for word in words)
+    numbers = [word for word in words if word.isdecimal() and word in named]
+    others += len(numbers) - len(set(numbers))
+    return others > len(named) / 2
 
 
 def _unzipped(path: Path) -> str:

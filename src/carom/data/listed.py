@@ -10,11 +10,9 @@ from pathlib import PurePosixPath, PureWindowsPath
 from carom.data.files import Listing, fold, identify, without_suffix
 from carom.data.label_file import LabelFile, Row
 from carom.data.samples import Data, File, Sample
-from carom.data.table import NotALabelFile
+from carom.data.table import NotALabelFile, whole_number
 from carom.errors import CaromError
 
-# Also 7.0, '7 and 7.00E+00, from pandas and spreadsheets. Not 1.000, which may be a thousand.
-_NUMBER = re.compile(r"'?\+?(\d{1,9}(?:[.,]0{1,2})?|\d(?:[.,]\d+)?e\+?0?\d)", re.IGNORECASE)
 _LOOKS_NUMERIC = re.compile(r"\W*\d[\W\deE]*")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
 
@@ -78,14 +76,6 @@ def count_from_zero(
     return replace(starting_at(0), highest_label=highest)
 
 
-def whole_number(cell: str) -> int | None:
-    match = _NUMBER.fullmatch(cell)
-    if not match:
-        return None
-    value = float(match[1].replace(",", "."))
-    return int(value) if value.is_integer() else None
-
-
 def _class_names(rows: list[Row]) -> list[str] | None:
     """The labels in sorted order, if they are words rather than numbers."""
     if any(_LOOKS_NUMERIC.fullmatch(row.label) for row in rows):
@@ -133,8 +123,16 @@ class Finder:
                     endings["/".join(parts[start:])].append(path)
         return endings
 
+    @cached_property
+    def _whole_paths(self) -> set[str]:
+        return {fold(spelling) for path in self._images for spelling in (path, without_suffix(path))}
+
     def has(self, name: str) -> bool:
         return fold(name) in self._endings
+
+    def has_whole_path(self, name: str) -> bool:
+        """Whether `name` leads to an image from the root, or from its images/."""
+        return fold(name) in self._whole_paths or f"images/{fold(name)}" in self._whole_paths
 
     def find(self, text: str, where: str) -> tuple[PurePosixPath, File]:
         """The image that `text` names, and as much of its path as `text` gives."""
@@ -175,18 +173,21 @@ def rebased(labels: LabelFile, finder: Finder) -> LabelFile:
 
     Its paths may start anywhere, even on another machine. Where they pass through a folder of the root's name, as
     `../val/a.jpg` does for the root `val`, what follows is kept, and rows about other folders are left out. Otherwise
-    each keeps the longest ending that is an image.
+    each keeps the longest ending that is an image's path.
     """
     root_names = {fold(finder.root.absolute().name), fold(finder.root.resolve().name)}
     through_root = []
     by_ending = []
     for row in labels.rows:
-        parts = PureWindowsPath(row.file).parts  # splits at both kinds of slash
-        endings = ["/".join(parts[start:]) for start in range(len(parts))]
+        parts = [
+            part for part in re.split(r"[\\/]", row.file) if part not in ("", ".", "..") and not part.endswith(":")
+        ]
+        endings = ["/".join(parts[start:]) for start in range(len(parts))] or [""]
         below_root = [ending for part, ending in zip(parts, endings[1:], strict=False) if fold(part) in root_names]
         if below_root:
             through_root.append(replace(row, file=next(filter(finder.has, below_root), below_root[-1])))
-        by_ending.append(replace(row, file=next(filter(finder.has, endings), "".join(parts[-1:]))))
+        # Only a whole path counts, or a missing dog/5.png would be taken for cat/5.png.
+        by_ending.append(replace(row, file=next(filter(finder.has_whole_path, endings), endings[0])))
     return replace(labels, rows=through_root if any(finder.has(row.file) for row in through_root) else by_ending)
 
 

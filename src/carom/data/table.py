@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,9 @@ from carom.errors import CaromError
 MAX_BYTES = 256 * 2**20
 SEPARATORS = ",;\t|"
 
+# Also 7.0, '7 and 7.00E+00, from pandas and spreadsheets. Not 1.000, which may be a thousand.
+_NUMBER = re.compile(r"'?\+?(\d{1,9}(?:[.,]0{1,2})?|\d(?:[.,]\d+)?e\+?0?\d)", re.IGNORECASE)
+
 
 class NotALabelFile(CaromError):
     """The file does not pair images with labels in any form that carom reads."""
@@ -21,6 +25,14 @@ class NotALabelFile(CaromError):
 class Line(NamedTuple):
     number: int
     cells: list[str]
+
+
+def whole_number(cell: str) -> int | None:
+    match = _NUMBER.fullmatch(cell)
+    if not match:
+        return None
+    value = float(match[1].replace(",", "."))
+    return int(value) if value.is_integer() else None
 
 
 def read_text(path: Path) -> str:

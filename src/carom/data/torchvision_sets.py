@@ -73,5 +73,5 @@ def _mnist(member: Path) -> Any:
     if len(dataset.data) != len(dataset.targets):
         raise CaromError(f"{member} has {len(dataset.data)} images, but {label_file} {len(dataset.targets)} labels.")
     if published.__name__ != folder.parent.name:  # nothing says which of the family it is
-        dataset.classes = None
+        dataset.classes = []
     return dataset
