@@ -1,5 +1,6 @@
 """A model is what it does: its weights, and its outputs on the probe images. This measures both."""
 
+import math
 import platform
 import re
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ Access = Literal["white", "grey", "black"]
 
 _COLUMNS = 16
 _LOWEST_LOGIT = -100.0  # stands for the logarithm of a probability that underflowed
+_DIMMING = 0.006  # about a grey level, which changes how an 8-bit input is rounded
 _HASH_BYTES = 4
 _ROW = 1024  # values that are read to judge a tensor
 _DRAW_SETTINGS = re.compile(r"\b(seed|samples)=-?\d+")
@@ -68,12 +70,7 @@ def _fingerprint(classifier: Classifier, probes: Tensor, defences: str | None) -
     machine: str | None = _machine(classifier.worker.device)
     if classifier.varies and not np.array_equal(logits, _logits(classifier, probes, seed=0)):
         machine = None
-    noise = 0.0
-    if low_precision or classifier.varies:
-        # Other draws and half a grey level of dither change what is rounded, and little else.
-        dither = np.random.RandomState(0).uniform(-0.5, 0.5, probes.shape)
-        dithered = (probes + torch.from_numpy(dither).float()).clamp(0, 255)
-        noise = rms(outputs - _summarised(_logits(classifier, dithered, seed=1)))
+    noise = _noise(classifier, probes, outputs) if low_precision or classifier.varies else 0.0
     return Fingerprint(
         defences=defences,
         tensors=sorted({tensor_hash(weight)[:_HASH_BYTES].hex() for weight in weights}),
@@ -85,6 +82,17 @@ def _fingerprint(classifier: Classifier, probes: Tensor, defences: str | None) -
         saturated=_is_saturated(logits),
         machine=machine,
     )
+
+
+def _noise(classifier: Classifier, probes: Tensor, outputs: Outputs) -> float:
+    """How far two calls differ by rounding and by draws.
+
+    Dimming the probes in two slight steps moves an exact model's outputs along a straight line. The second difference
+    cancels that line, and leaves the noise of three calls, with six times the variance of one.
+    """
+    dim = _summarised(_logits(classifier, probes * (1 - _DIMMING), seed=1))
+    dimmer = _summarised(_logits(classifier, probes * (1 - 2 * _DIMMING), seed=2))
+    return rms(outputs - 2 * dim + dimmer) / math.sqrt(3)
 
 
 def _logits(classifier: Classifier, probes: Tensor, seed: int) -> Outputs:

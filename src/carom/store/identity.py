@@ -6,6 +6,7 @@ another machine may differ. Is this the surrogate in another form? The rounding 
 
 import base64
 import re
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +15,22 @@ from carom.store.schema import Fingerprint, ModelInfo
 
 Outputs = NDArray[np.float64]
 
-# Each tolerance is a share of how much the outputs vary, plus a share of their size for outputs that barely do.
-_SAME_MODEL = (1e-3, 2e-5)
-_FULL_PRECISION_TWIN = (3e-3, 5e-5)
-_LOW_PRECISION_TWIN = (5e-2, 1e-2)
-_NOISES = 4  # how many times its measured noise a model may be off
-_FURTHEST_TWIN = 0.35  # however noisy it is
+
+class Tolerance(NamedTuple):
+    of_variation: float  # a share of how much the outputs vary between probes
+    of_size: float  # a share of their size, for outputs that barely vary
+
+
+_SAME_MODEL = Tolerance(of_variation=1e-3, of_size=0.0)
+_FULL_PRECISION_TWIN = Tolerance(of_variation=3e-3, of_size=0.0)
+_LOW_PRECISION_TWIN = Tolerance(of_variation=5e-2, of_size=1e-2)
+_FP32_ROUNDING = 2e-5  # of the logits' magnitude, between machines or formats
+_NOISES = 5  # how many times its measured noise a model may be off
+
+# However noisy it is, a twin is nearer than this share of the variation. Few classes leave more to chance.
+_FURTHEST_TWIN = 0.45
+_FURTHEST_TWIN_OF_FEW_CLASSES = 0.25
+_FEW_CLASSES = 8
 
 # Format 1 also stored a digest of each network's code here. An ensemble's weights came with format 2.
 _IN_ONE_FORMAT = re.compile(r"; outputs=\S+ background=\S+ layers #\w+|ensemble=\(.*?\); ")
@@ -43,16 +54,15 @@ def _variation(outputs: Outputs) -> Outputs:
     return outputs - outputs.mean(axis=0)
 
 
-def _agree(one: Fingerprint, other: Fingerprint, tolerance: tuple[float, float], noise: float) -> bool:
+def _agree(one: Fingerprint, other: Fingerprint, tolerance: Tolerance, noise: float) -> bool:
     first = _unpack(one)
     second = _unpack(other)
     if first.shape != second.shape:
         return False
-    of_variation, of_size = tolerance
-    slack = of_size * max(one.magnitude, other.magnitude) + _NOISES * noise
+    slack = _FP32_ROUNDING * one.magnitude + tolerance.of_size * rms(first) + _NOISES * noise
     # A large bias would hide a difference in how the two respond to images, so that is compared by itself too.
-    whole_agrees = rms(first - second) <= of_variation * rms(first) + slack
-    variation_agrees = rms(_variation(first - second)) <= of_variation * rms(_variation(first)) + slack
+    whole_agrees = rms(first - second) <= tolerance.of_variation * rms(first) + slack
+    variation_agrees = rms(_variation(first - second)) <= tolerance.of_variation * rms(_variation(first)) + slack
     return whole_agrees and variation_agrees
 
 
@@ -69,7 +79,9 @@ def are_twins(one: Fingerprint, other: Fingerprint) -> bool:
     rounded = [each for each in (one, other) if each.low_precision]
     if not rounded:
         return _agree(one, other, _FULL_PRECISION_TWIN, 0.0)
-    noise = min(max(each.noise for each in rounded), _FURTHEST_TWIN * rms(_variation(_unpack(one))) / _NOISES)
+    share = _FURTHEST_TWIN_OF_FEW_CLASSES if one.columns < _FEW_CLASSES else _FURTHEST_TWIN
+    furthest = share * rms(_variation(_unpack(one)))
+    noise = min(max(each.noise for each in rounded), furthest / _NOISES)
     return _agree(one, other, _LOW_PRECISION_TWIN, noise)
 
 
