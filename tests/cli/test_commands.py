@@ -3,12 +3,13 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 import carom
 import tiny
 from carom.runs.sources import normalised
 from carom.store.folder import RunFolder
-from runs.support import CNN, OTHER, pixels
+from runs.support import CNN, OTHER, odd, pixels
 
 
 @pytest.fixture
@@ -60,6 +61,21 @@ def test_evaluate_remembers_mean_and_std(run, cli, tmp_path):
     assert (victims[CNN].clean_accuracy, victims[CNN].white_box) == (1, True)
     assert victims[f"jpeg(quality=50)+{OTHER}"].behaviour.endswith("mean=(0.4, 0.5, 0.6) std=(0.25,)")
     assert victims[OTHER].behaviour.endswith("mean=(0.1,) std=(0.25,)")
+    theirs = ["--clean", tmp_path / "out/clean", "--out", tmp_path / "theirs"]
+    cli("evaluate", tmp_path / "out/adversarial", "--victim", CNN, *theirs)
+    assert RunFolder(tmp_path / "theirs").results().victims[CNN].clean_accuracy == 1
+
+
+def test_labels_can_be_ignored(run, labelled, tmp_path):
+    run("--attack", "Noise", "--labels", "model")
+    assert RunFolder(tmp_path / "out").results().data.labels == "model"
+
+
+def test_images_without_a_gradient_are_named_above_the_table(cli, photos, tmp_path):
+    Image.new("RGB", (32, 32)).save(photos / "black.png")
+    options = ["--attack", "FGSM", "--victim", OTHER, "--data", photos, "--out", tmp_path / "out"]
+    printed = cli("run", "--surrogate", odd("blind_in_the_dark"), *options).out
+    assert printed.index("No usable gradient for 1 of 13") < printed.index("Transfer mean")
 
 
 def test_verbose_shows_the_log_before_or_after_the_command(run, cli, tmp_path):

@@ -34,6 +34,10 @@ def not_a_number():
     return model
 
 
+def blind_in_the_dark():
+    return torch.nn.Sequential(torch.nn.Threshold(0.01, 0), tiny.cnn())
+
+
 def dies_once():
     """The usual model, but the second worker is killed in the middle of crafting, the first time it starts."""
     model, marker = tiny.cnn(), Path(os.environ["DEATH_MARKER"])

@@ -77,13 +77,15 @@ def test_an_ensembles_weights_reach_the_attack(photos, out):
     assert not torch.equal(saved(out, "adversarial"), saved(out.with_name("equal"), "adversarial"))
 
 
-@pytest.mark.parametrize("target", [None, "random", 4])
+@pytest.mark.parametrize("target", [None, "random", "least-likely", 4])
 def test_targeted_success_means_hitting_the_target(labelled, out, target):
     results = run(carom.attack("I-FGSM", eps=0.2), CNN, CNN, data=labelled, out=out, targeted=True, target=target)
     images, records = list(RunFolder(out).images()), RunFolder(out).predictions(CNN)
     assert all(image.target != image.label for image in images)
     if target is None:
         assert all(image.target == (image.label + 3) % 10 for image in images)
+    if target == "least-likely":
+        assert [image.target for image in images] == tiny.cnn()(tiny.images(12)).argmin(1).tolist()
     if target == 4:
         assert len(results.skipped) == (tiny.cnn()(tiny.images(12)).argmax(1) == 4).sum()
     hits = sum(record.adversarial == image.target for image, record in zip(images, records, strict=True))
@@ -112,6 +114,10 @@ def test_names_in_any_script_or_encoding_and_a_run_inside_its_data(photos):
     assert (photos / "run/adversarial/猫 =SUM(1).png").exists()
 
 
+def test_small_images_go_in_large_batches(out):
+    assert run("Noise", CNN, data=list(tiny.images(160, 8, 8)), out=out).unit == 20
+
+
 def test_class_folders_name_the_classes(photos, out):
     for number, path in enumerate(sorted(photos.iterdir())):
         (folder := photos / ("cat", "dog")[number % 2]).mkdir(exist_ok=True)
@@ -123,8 +129,7 @@ def test_class_folders_name_the_classes(photos, out):
 
 def test_images_without_a_gradient_are_flagged(photos, out):
     Image.new("RGB", (32, 32)).save(photos / "black.png")
-    blind_in_the_dark = nn.Sequential(nn.Threshold(0.01, 0), tiny.cnn())
-    results = run("MI", blind_in_the_dark, data=photos, out=out)
+    results = run("MI", odd("blind_in_the_dark"), data=photos, out=out)
     assert results.flagged == ["black"]
     assert any("says nothing about robustness" in note for note in results.notes)
 

@@ -64,7 +64,9 @@ def run(
     std: o.Std = None,
     limit: o.Limit = None,
     size: Annotated[str | None, o.option("N or HxW pixels. By default the surrogate's.", o.DATA, metavar="N")] = None,
+    labels: o.Labels = None,
     label_base: o.LabelBase = None,
+    pixel_max: o.PixelMax = None,
     no_accuracy_check: o.NoAccuracyCheck = False,
     attack: Annotated[str, o.option("A preset, or parts joined by hyphens: see carom list.", o.ATTACK)] = "fast",
     eps: o.Eps = None,
@@ -101,7 +103,9 @@ def run(
             targeted=targeted,
             target=o.read_target(target),
             weights=o.read("weights", weights, tuple[float, ...]),
+            labels=labels,
             label_base=label_base,
+            pixel_max=pixel_max,
             accuracy_check=not no_accuracy_check,
             precision=precision,
             batch_size=batch_size,
@@ -123,7 +127,9 @@ def evaluate(
     clean: Annotated[Path | None, o.option("The clean images that the other tool attacked.", o.DATA)] = None,
     out: Annotated[Path | None, o.option("The run folder to make from the other tool's images.", o.DATA)] = None,
     limit: o.Limit = None,
+    labels: o.Labels = None,
     label_base: o.LabelBase = None,
+    pixel_max: o.PixelMax = None,
     no_accuracy_check: o.NoAccuracyCheck = False,
     eps: o.Eps = None,
     norm: o.Norm = "linf",
@@ -135,7 +141,8 @@ def evaluate(
     verbose: o.Verbose = False,
 ) -> None:
     """Add victims to a run, or score another tool's images."""
-    if clean is None and (out or surrogate or limit or eps or targeted or target or label_base or norm != "linf"):
+    about_images = (out, surrogate, limit, eps, targeted, target, labels, label_base, pixel_max, norm != "linf")
+    if clean is None and any(about_images):
         raise CaromError(
             "A run keeps its own data and attack. Those options go with --clean, for another tool's images."
         )
@@ -159,7 +166,9 @@ def evaluate(
                 limit=limit,
                 targeted=targeted,
                 target=o.read_target(target),
+                labels=labels,
                 label_base=label_base,
+                pixel_max=pixel_max,
                 accuracy_check=not no_accuracy_check,
                 **common,
             )
@@ -174,7 +183,9 @@ def study(
     data: o.Data,
     out: o.Out,
     limit: o.Limit = None,
+    labels: o.Labels = None,
     label_base: o.LabelBase = None,
+    pixel_max: o.PixelMax = None,
     no_accuracy_check: o.NoAccuracyCheck = False,
     stand_ins: Annotated[bool, o.option("Use the study's stand-in models.", o.MODELS, "--stand-ins")] = False,
     model: Annotated[list[str] | None, o.option("Replace one of its models.", o.MODELS, metavar="NAME=SPEC")] = None,
@@ -197,7 +208,9 @@ def study(
             limit=limit,
             stand_ins=stand_ins,
             models=o.read_replacements(model),
+            labels=labels,
             label_base=label_base,
+            pixel_max=pixel_max,
             accuracy_check=not no_accuracy_check,
             batch_size=batch_size,
             device=device,

@@ -28,18 +28,25 @@ Verbose = Annotated[
     bool, Option("--verbose", "-v", callback=_show_log, is_eager=True, help="Say what is tried and dropped, and why.")
 ]
 
-Data = Annotated[Path, option("A folder of images: plain, in class folders, or with a CSV of labels.", DATA)]
+Data = Annotated[
+    Path, option("A folder of images, a label file, .npz, .npy, Parquet, or a CIFAR or MNIST folder.", DATA)
+]
 Out = Annotated[Path, option("The output folder. Repeating a command continues where it stopped.", DATA)]
 Limit = Annotated[int | None, option("Use only this many images.", DATA, metavar="N")]
-LabelBase = Annotated[int | None, option("Where the CSV's labels start.", DATA, metavar="0|1")]
+Labels = Annotated[
+    str | None,
+    option("A label file apart from the images; folders; or model, to ignore the data's.", DATA, metavar="FILE"),
+]
+PixelMax = Annotated[float | None, option("White in deep images, such as 4095 for 12 bits.", DATA, metavar="N")]
+LabelBase = Annotated[int | None, option("Where the data's labels start.", DATA, metavar="0|1")]
 NoAccuracyCheck = Annotated[bool, option("Go on though clean accuracy is near chance.", DATA, "--no-accuracy-check")]
 
 Eps = Annotated[
     str | None, option("The budget, with pixels in 0..1. By default 16/255 under linf.", ATTACK, metavar="NUMBER")
 ]
 Norm = Annotated[Literal["linf", "l2"], Option(help="The budget's norm.", case_sensitive=False, rich_help_panel=ATTACK)]
-Targeted = Annotated[bool, option("Aim at the CSV's targets, or else at random ones.", ATTACK, "--targeted")]
-Target = Annotated[str | None, option("Aim at a class index, random, or data.", ATTACK, metavar="CLASS")]
+Targeted = Annotated[bool, option("Aim at the data's targets, or else at random ones.", ATTACK, "--targeted")]
+Target = Annotated[str | None, option("Aim at a class index, random, least-likely, or data.", ATTACK, metavar="CLASS")]
 
 Victims = Annotated[list[str] | None, option("A model to score; repeat for several.", MODELS, metavar="MODEL")]
 Mean = Annotated[str | None, option("Input mean of your own models: 0.5, or R,G,B.", MODELS, metavar="NUMBERS")]
@@ -61,7 +68,7 @@ def read(name: str, text: str | None, kind: Any) -> Any:
 
 
 def read_target(text: str | None) -> Any:
-    return read("target", text, int | Literal["data", "random"])
+    return read("target", text, int | Literal["data", "random", "least-likely"])
 
 
 def read_models(

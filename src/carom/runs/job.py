@@ -189,10 +189,11 @@ class Job:
                 record.skipped = read
             else:
                 readable[index] = ImagePair(record, *read)
-        labels = self.task.labels({index: pair.clean for index, pair in readable.items()})
+        clean = {index: pair.clean for index, pair in readable.items()}
+        labels = self.task.labels(clean)
+        targets = self.task.targets(clean, labels, self.manifest.target, self.manifest.seed)
         pairs: list[ImagePair] = []
-        for (index, pair), label in zip(readable.items(), labels, strict=True):
-            target = self.task.target(index, label, self.manifest.target, self.manifest.seed)
+        for pair, label, target in zip(readable.values(), labels, targets, strict=True):
             if label == ABSTAINED:
                 pair.record.skipped = "It has no label, and the surrogate abstains on it."
             elif label == target:

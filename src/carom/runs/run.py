@@ -1,25 +1,24 @@
 """`carom run` and `carom evaluate`, as functions. Under torchrun, every worker calls them with the same arguments."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from carom.attacks.attack import Attack
 from carom.attacks.attack import attack as named_attack
 from carom.attacks.budget import default_eps
-from carom.data.dataset import open_data
 from carom.distributed import Progress, Worker
 from carom.errors import CaromError
 from carom.models.ensemble import checked_weights
 from carom.models.model import Size
 from carom.runs.craft import craft
-from carom.runs.foreign import ForeignJob, open_foreign
-from carom.runs.job import AttackJob, Job
+from carom.runs.imported import ImportJob, open_imported
+from carom.runs.inputs import DataSource, open_inputs
+from carom.runs.job import AttackJob
 from carom.runs.pixels import check_budget
 from carom.runs.score import check_victims, score_all
 from carom.runs.sources import Models, NamedModel, name_models, normalised_like
 from carom.runs.surrogates import LoadedSurrogate
-from carom.runs.task import DataSource, Target, Task, open_inputs
+from carom.runs.task import Target, Task
 from carom.store.files import check_folder
 from carom.store.folder import RunFolder
 from carom.store.schema import Norm, Results
@@ -38,7 +37,9 @@ def run(
     targeted: bool = False,
     target: Target = None,
     weights: Sequence[float] | None = None,
+    labels: str | Path | None = None,
     label_base: int | None = None,
+    pixel_max: float | None = None,
     accuracy_check: bool = True,
     precision: str = "auto",
     batch_size: int | None = None,
@@ -47,7 +48,7 @@ def run(
 ) -> Results:
     """Craft adversarial images into the folder `out`, and score the victims on them. Calling it again resumes.
 
-    Several surrogates are one ensemble. `data` is a folder or a torch Dataset. The options are those of `carom run`.
+    Several surrogates are one ensemble. `data` is a path or a torch Dataset. The options are those of `carom run`.
     """
     attack = attack if isinstance(attack, Attack) else named_attack(attack)
     check_budget(attack.eps)
@@ -58,7 +59,7 @@ def run(
     checked_weights(weights, len(members))
     folder = _output(out)
     worker = Worker(device, batch_size, progress)
-    inputs = open_inputs(data, limit, label_base)
+    inputs = open_inputs(data, limit, label_base, labels, pixel_max)
     _check([*members, *judges])
 
     task = Task(inputs, LoadedSurrogate(members, weights, worker), size)
@@ -91,7 +92,7 @@ def evaluate(
         )
     stored = run_folder.results()
     run_folder.check_images()
-    judges = normalised_like(name_models(victims), [*stored.surrogates, *stored.victims.values()])
+    judges = normalised_like(name_models(victims), stored)
     worker = Worker(device, batch_size, progress)
     _check(judges)
     with worker.holding(_owner(run_folder.path)):
@@ -111,7 +112,9 @@ def evaluate_images(
     limit: int | None = None,
     targeted: bool = False,
     target: Target = None,
+    labels: str | Path | None = None,
     label_base: int | None = None,
+    pixel_max: float | None = None,
     accuracy_check: bool = True,
     batch_size: int | None = None,
     device: str | None = None,
@@ -123,20 +126,23 @@ def evaluate_images(
     """
     members = name_models(surrogates)
     judges = name_models(victims)
+    if isinstance(clean, str | Path) and Path(clean).name == "clean":
+        earlier = RunFolder(Path(clean).parent)
+        if earlier.manifest_file.exists() and earlier.results_file.exists():
+            members = normalised_like(members, earlier.results())
+            judges = normalised_like(judges, earlier.results())
     if not judges:
         raise CaromError("Give at least one victim.")
     folder = _output(out)
     worker = Worker(device, batch_size, progress)
-    inputs = open_inputs(clean, limit, label_base)
-    # Names are matched among all the clean images, or one beyond the limit could pass for another.
-    everything = inputs if limit is None else replace(inputs, data=open_data(clean, label_base=label_base))
-    foreign = open_foreign(adversarial, everything, limited=limit is not None)
+    inputs = open_inputs(clean, limit, label_base, labels, pixel_max)
+    imported = open_imported(adversarial, inputs)
     eps = default_eps(norm) if eps is None else eps
     _check([*members, *judges])
 
     task = Task(inputs, LoadedSurrogate(members or judges[:1], None, worker), None)
     target = task.resolve_target(targeted, target)
-    job: Job = ForeignJob(folder, task, worker, foreign, eps, norm, target, has_surrogates=bool(members))
+    job = ImportJob(folder, task, worker, imported, eps, norm, target, has_surrogates=bool(members))
     if accuracy_check and not folder.started():
         task.check_accuracy()
     if not folder.results_file.exists():

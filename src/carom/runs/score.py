@@ -216,12 +216,14 @@ def _probes_of(folder: RunFolder, results: Results) -> Probes:
 
 def check_victims(victims: Sequence[NamedModel], task: Task, probes: Probes, worker: Worker) -> None:
     """Try each victim that the user supplies. Only running one shows whether it fits, and that must not wait."""
+    in_the_data = [(task.data.class_names or {}).get(label, "") for label in range(task.classes)]
     for victim in victims:
         if victim.is_own:
             classifier = Classifier(victim.name, victim.load(), worker)
             classifier.measure(probes.images)
             classifier.predict({"the first image": task.example}, task.classes)
-            check_class_order(victim.name, class_names(classifier.model), task.class_names)
+            for expected in (task.class_names, in_the_data):
+                check_class_order(victim.name, class_names(classifier.model), expected)
 
 
 def score(folders: Sequence[RunFolder], victim: NamedModel, worker: Worker) -> None:

@@ -1,6 +1,6 @@
 """Naming the models of a run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from carom.models.from_factory import FACTORY
 from carom.models.inspect import weights_digest
 from carom.models.model import Model
 from carom.models.sources import split_options
-from carom.store.schema import ModelInfo
+from carom.store.schema import Results
 from carom.syntax import spell_value
 
 # A name that `load_model` reads, a module, a list of those, or a mapping from the names to show to those.
@@ -79,20 +79,19 @@ def normalised(groups: Sequence[Sequence[str]], **statistics: tuple[float, ...] 
     return [{spec: specs[spec] for spec in group} for group in groups]
 
 
-def normalised_like(models: Sequence[NamedModel], stored: Iterable[ModelInfo]) -> list[NamedModel]:
+def normalised_like(models: Sequence[NamedModel], run: Results) -> list[NamedModel]:
     """Give the user's own models the --mean and --std that a run's got, where they state none themselves."""
-    given: dict[str, str] = {}
-    decided: set[str] = set()
-    for info in stored:
-        # The command stores a model under its spec as typed, and adds those options to the spec that it loads.
-        if info.spec is None or not is_own(info.spec) or info.name.partition("(")[0] != info.spec.partition("(")[0]:
-            continue
-        typed = _options(info.name)
-        loaded = _options(info.spec)
-        for key in ("mean", "std"):
-            if key not in typed and key not in decided:
-                decided.add(key)
-                given |= {key: loaded[key]} if key in loaded else {}
+    # The command stores a model under its spec as typed, and adds those options to the spec that it loads.
+    typed_and_loaded = [
+        (_options(info.name), _options(info.spec))
+        for info in [*run.surrogates, *run.victims.values()]
+        if info.spec and is_own(info.spec) and info.name.partition("(")[0] == info.spec.partition("(")[0]
+    ]
+    given = {}
+    for key in ("mean", "std"):
+        first = next((loaded for typed, loaded in typed_and_loaded if key not in typed), {})
+        if key in first:
+            given[key] = first[key]
     return [each if each.spec is None else NamedModel(each.name, _with_options(each.spec, given)) for each in models]
 
 

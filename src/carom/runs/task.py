@@ -16,12 +16,10 @@ from carom.data.labels import align
 from carom.errors import CaromError
 from carom.models.inspect import class_names, class_synsets, input_channels, input_size
 from carom.models.model import MAX_SIDE, Size, as_size
-from carom.runs.inputs import DataSource, Inputs, open_inputs
+from carom.runs.inputs import Inputs
 from carom.runs.pixels import batches
 from carom.runs.surrogates import LoadedSurrogate
 from carom.store.schema import DataInfo
-
-__all__ = ["DataSource", "Inputs", "Target", "Task", "open_inputs"]
 
 Target = Literal["data", "random", "least-likely"] | int | None
 
@@ -139,10 +137,6 @@ class Task:
             draws = [random.Random(ascii((seed, sample.id))).randrange(1, self.classes) for sample in samples]
             return [(label + draw) % self.classes for label, draw in zip(labels, draws, strict=True)]
         return [sample.target if target == "data" else target for sample in samples]
-
-    def target(self, index: int, label: int, target: Target, seed: int) -> int | None:
-        images = self._readable([index]) if target == "least-likely" else {index: self.example}
-        return self.targets(images, [label], target, seed)[0]
 
     def _least_likely(self, images: Sequence[Tensor], labels: Sequence[int]) -> list[int]:
         """The class with the surrogate's lowest logit (Kurakin et al., 2017), other than the label."""

@@ -73,7 +73,7 @@ class Manifest(BaseModel):
     eps: float
     norm: Norm
     seed: int = 0
-    target: Literal["data", "random"] | int | None = None  # None: untargeted
+    target: Literal["data", "random", "least-likely"] | int | None = None  # None: untargeted
     surrogates: list[SurrogateInfo]
     data: DataInfo
     labeller: str | None = None  # the model that labelled the data, if one did

@@ -46,7 +46,7 @@ class Settings(Section):
     gradients: Count | None = None  # as many steps as fit in this many gradients per image
     size: Annotated[tuple[int, int] | None, BeforeValidator(_size)] = None
     targeted: bool = False
-    target: Annotated[Literal["data", "random"] | int | None, BeforeValidator(_lower)] = None
+    target: Annotated[Literal["data", "random", "least-likely"] | int | None, BeforeValidator(_lower)] = None
     precision: Annotated[Precision, BeforeValidator(_lower)] = "auto"
 
 

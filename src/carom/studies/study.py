@@ -7,11 +7,12 @@ from typing import Any
 from carom.distributed import Progress, Worker
 from carom.errors import CaromError
 from carom.runs.craft import CleanFolders, craft
+from carom.runs.inputs import DataSource, Inputs, open_inputs
 from carom.runs.job import AttackJob
 from carom.runs.score import check_victims, score_all
 from carom.runs.sources import NamedModel
 from carom.runs.surrogates import LoadedSurrogate
-from carom.runs.task import DataSource, Inputs, Task, open_inputs
+from carom.runs.task import Task
 from carom.store.files import Scratch, check_folder
 from carom.store.folder import RunFolder
 from carom.studies.file import read_study
@@ -32,7 +33,9 @@ class Study:
         limit: int | None = None,
         stand_ins: bool = False,
         models: Mapping[str, str] | None = None,
+        labels: str | Path | None = None,
         label_base: int | None = None,
+        pixel_max: float | None = None,
         accuracy_check: bool = True,
         batch_size: int | None = None,
         device: str | None = None,
@@ -44,7 +47,7 @@ class Study:
         self._checked_shapes: set[object] = set()
         check_folder(self.folder.path, self.folder.index_file.name)
         self.worker = Worker(device, batch_size, progress)
-        self.inputs: Inputs = open_inputs(data, limit, label_base)
+        self.inputs: Inputs = open_inputs(data, limit, label_base, labels, pixel_max)
         self.index = self.plan.index.model_copy(update={"data_digest": self.inputs.digest})
         self._check_extends()
         self.victims = [NamedModel(victim.specs[0], victim.specs[0]) for victim in self.index.victims]
