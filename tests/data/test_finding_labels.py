@@ -129,6 +129,12 @@ def test_a_label_file_apart_from_its_images(tmp_path, text):
     assert [(sample.id, sample.label) for sample in data.samples] == ROWS
 
 
+def test_a_list_of_classes_does_not_label_numbered_images(tmp_path):
+    root = folder(tmp_path, "0.png", "1.png", "2.png", classes="id,label\n0,cat\n1,dog\n")
+    write(root / "id2label.json", '{"0": "cat", "1": "dog"}')
+    assert labels(aligned(root)) == [None] * 3
+
+
 def test_a_missing_image_is_not_taken_for_its_namesake(tmp_path):
     root = folder(tmp_path / "data", "cat/5.png", "dog/6.png")
     data = aligned(root, labels=write(tmp_path / "mine.txt", "/x/dog/5.png 1\n/x/dog/6.png 1"))

@@ -77,6 +77,26 @@ def test_a_resizing_that_is_not_known_is_named(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_least_likely_targets(tmp_path):
+    images = tiny.images(6)
+    ranking = tiny.cnn()(images).argsort(1)
+    labels = torch.cat([ranking[:5, -1], ranking[5:, 0]])  # the last one's label is its least likely class
+    options = {"out": tmp_path, "target": "least-likely", "accuracy_check": False, "batch_size": 4}
+    carom.run("FGSM", tiny.cnn(), data=(images, labels), **options)
+    assert [target for *_, target in records(tmp_path)] == [*ranking[:5, 0].tolist(), int(ranking[5, 1])]
+
+
+def test_arrays_with_labels_apart_and_twelve_bits(cli, tmp_path):
+    np.save(tmp_path / "scans.npy", np.array([800, 4095], np.uint16).repeat(64).reshape(2, 8, 8))
+    (tmp_path / "mine.txt").write_text("7\n0\n")
+    command = ["run", "--attack", "FGSM", "--surrogate", f"{tiny.__file__}:cnn", "--no-accuracy-check"]
+    command += ["--data", tmp_path / "scans.npy", "--labels", tmp_path / "mine.txt", "--out", tmp_path / "out"]
+    assert "--pixel-max 4095" in cli(*command).error
+    assert not cli(*command, "--pixel-max", 4095).failed
+    assert records(tmp_path / "out") == [("000000", 7, None), ("000001", 0, None)]
+    assert Image.open(tmp_path / "out/clean/000000.png").getpixel((0, 0)) == (50, 50, 50)
+
+
 def test_a_folders_class_names_reach_the_run(tmp_path):
     for name, grey in (("dark", 40), ("light", 215)):
         (tmp_path / "data/val" / name).mkdir(parents=True)

@@ -65,16 +65,17 @@ def open_arrays(
     _check_range(stored, images, white)
     samples = [Sample(id_of_row(row), None, None, ArrayImage(images, row, white)) for row in range(len(images))]
 
-    if label_file and label_file.suffix.lower() not in SUFFIXES:
-        source, labels = str(label_file), read_label_column(label_file)
-    else:
-        found = _choose_labels(label_file) if label_file else with_labels and _labels_of(stored, arrays)
-        if not found:
-            return Data(samples, f"{path.name}, no labels")
-        source, labels = str(found), _read_labels(found)
+    source: Path | StoredArray | None = label_file
+    if label_file and label_file.suffix.lower() in SUFFIXES:
+        source = _choose_labels(label_file)
+    elif with_labels and not label_file:
+        source = _labels_of(stored, arrays)
+    if source is None:
+        return Data(samples, f"{path.name}, no labels")
+    labels = read_label_column(source) if isinstance(source, Path) else _read_labels(source)
     if len(labels) != stored.shape[0]:
         raise CaromError(f"{source} has {len(labels)} labels, but there are {stored.shape[0]} images in {path}.")
-    return label_in_order(Data(samples, path.name), source, labels, label_base)
+    return label_in_order(Data(samples, path.name), str(source), labels, label_base)
 
 
 def only_images(files: list[Path]) -> Path:
@@ -111,7 +112,8 @@ def _channels_last(stored: StoredArray, limit: int | None) -> np.ndarray:
     first = shape[1] in _CHANNELS
     last = shape[3] in _CHANNELS
     if first and last:  # 4 is more often a side than a number of channels
-        first, last = shape[1] != 4, shape[3] != 4
+        first = shape[1] != 4
+        last = shape[3] != 4
     if first == last:
         raise CaromError(
             f"{stored} has shape {shape}, which does not show where its channels are. "

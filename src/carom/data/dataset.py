@@ -35,6 +35,10 @@ class _Request:
     choice: str | None  # "folders" or "model"
     pixel_max: float | None
 
+    @property
+    def with_labels(self) -> bool:
+        return self.choice != "model"
+
 
 def open_data(
     source: str | PathLike[str] | Any,
@@ -62,11 +66,10 @@ def open_data(
         raise CaromError(f"There is no label file {label_file}. Give --labels a file, or the word folders or model.")
     request = _Request(limit, label_base, label_file, choice, pixel_max)
 
-    data = (
-        _open_path(Path(source).expanduser(), request)
-        if isinstance(source, str | PathLike)
-        else _open_object(source, request)
-    )
+    if isinstance(source, str | PathLike):
+        data = _open_path(Path(source).expanduser(), request)
+    else:
+        data = _open_object(source, request)
     if choice == "folders" and not isinstance(data, FolderData):
         raise CaromError("--labels folders needs a folder of images as the data.")
     if choice == "model" and not isinstance(data, FolderData):
@@ -78,7 +81,7 @@ def open_data(
 
 def _open_object(source: Any, request: _Request) -> Data:
     _refuse_label_file(request, f"a {type(source).__name__}")
-    return open_dataset(source, request.limit, request.label_base or 0, request.pixel_max, request.choice != "model")
+    return open_dataset(source, request.limit, request.label_base or 0, request.pixel_max, request.with_labels)
 
 
 def _open_path(path: Path, request: _Request) -> Data:
@@ -150,15 +153,16 @@ def _open_packed(listing: Listing, request: _Request) -> Data:
 
 
 def _open_arrays(path: Path, request: _Request) -> Data:
-    wanted = request.choice != "model"
-    return arrays.open_arrays(path, request.limit, request.label_base, request.label_file, request.pixel_max, wanted)
+    return arrays.open_arrays(
+        path, request.limit, request.label_base, request.label_file, request.pixel_max, request.with_labels
+    )
 
 
 def _open_parquet(shards: list[Path], request: _Request) -> Data:
     from carom.data.parquet import open_parquet  # pyarrow is slow to import
 
     _refuse_label_file(request, "Parquet")
-    return open_parquet(shards, request.limit, request.label_base, request.choice != "model")
+    return open_parquet(shards, request.limit, request.label_base, request.with_labels)
 
 
 def _open_torchvision(path: Path, request: _Request) -> Data:

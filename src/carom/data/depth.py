@@ -55,7 +55,8 @@ def _raw_mode(tile: Any) -> str:
 def to_eight_bits(values: np.ndarray, white: float) -> np.ndarray:
     """Scale 0..`white` to 0..255. Values outside that range are a `ValueError`."""
     values = values.astype(np.float32)
-    low, high = values.min(), values.max()
+    low = float(values.min())
+    high = float(values.max())
     if not np.isfinite(high - low):
         raise ValueError("it has values that are not finite. Replace them.")
     if low < -_ROUNDING * white:

@@ -184,14 +184,13 @@ def _by_name(data: FolderData, classes: Classes) -> _Fit | None:
 def _by_shape(data: FolderData, levels: list[Level], classes: Classes) -> _Fit | None:
     """Folders that are numbered, or as many as the classes. That is weak evidence, so there must be no rival."""
     outer, *inner = levels
-    fits = []
+    candidates = [level for level in inner if level.repeated and level.filing < 1 and len(level.names) == classes.count]
     if _divides_the_data(outer, data.tree):
-        match = classes.by_number(outer.names, data.label_base) or classes.by_position(outer.names)
-        fits += [_Fit(outer, match)] if match else []
-    for level in inner:
-        if level.repeated and level.filing < 1 and len(level.names) == classes.count:
-            match = classes.by_number(level.names, data.label_base) or classes.by_position(level.names)
-            fits += [_Fit(level, match)] if match else []
+        candidates.insert(0, outer)
+    fits = []
+    for level in candidates:
+        if match := classes.by_number(level.names, data.label_base) or classes.by_position(level.names):
+            fits.append(_Fit(level, match))
     if data.choice == "folders":
         return next(iter(fits), None)
     likely = [fit for fit in fits if fit.level.filing < 1]
@@ -221,7 +220,8 @@ def _refuse_misfit(data: FolderData, level: Level, classes: Classes) -> None:
             return
         are_synsets = all(SYNSET.fullmatch(name) for name in level.names)
         related = are_synsets or 2 * sum(map(classes.mentions, level.names)) >= len(level.names)
-        if level.filing == 1 or (not related and (level.filing >= 0.5 or classes.like_imagenet)):
+        unrelated = not related and (level.filing >= 0.5 or classes.like_imagenet)
+        if level.filing == 1 or unrelated:
             log.info("The folders %s are no classes of the model, so the images have no labels.", level)
             return
     raise classes.mismatch(level.names, f" {OR_MODEL}")

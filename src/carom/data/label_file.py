@@ -50,6 +50,12 @@ class LabelFile:
     nips: bool = False  # it has the NIPS 2017 competition's headings
     class_names: list[str] | None = None  # in order, where each class has a column
 
+    @property
+    def lists_classes(self) -> bool:
+        """Whether it gives each number a name of its own, as in `0,cat`. Those numbers are classes, not images."""
+        names = {row.label for row in self.rows if row.file.isdecimal() and whole_number(row.label) is None}
+        return 1 < len(names) == len(self.rows)
+
 
 def read_label_file(path: Path, chosen: bool = False) -> LabelFile:
     """Read any known form. In a file that the user has `chosen`, a lone column beside the names is the label."""

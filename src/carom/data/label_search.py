@@ -46,6 +46,8 @@ def open_certain(listing: Listing, finder: Finder, limit: int | None, label_base
             labels = read_label_file(path)
         except CaromError:
             continue  # `search` will name it, if it is about these images
+        if labels.lists_classes:
+            continue
         if labels.certain and any(finder.has(_last_part(row.file)) for row in labels.rows):
             files.append(labels)
     if len(files) > 1:
@@ -69,7 +71,10 @@ def search(listing: Listing, finder: Finder, label_base: int | None) -> Findings
     readable: dict[Path, Data] = {}
     for path in (listing.root / path for path in candidates):
         try:
-            data = open_listed(rebased(read_label_file(path), finder), finder, None, label_base)
+            labels = read_label_file(path)
+            if labels.lists_classes:
+                continue
+            data = open_listed(rebased(labels, finder), finder, None, label_base)
         except CaromError as error:
             if _seems_to_hold_labels(path, len(listing.images), words):
                 unread.append(str(error) if path.suffix.lower() not in _BINARIES else f"{path} may hold labels.")
