@@ -1,19 +1,37 @@
-"""Folders that released versions wrote still open. `stored/format-1` is a study made at commit 78520ed."""
+"""Folders that released versions wrote still open. `stored/format-1` is a study made at commit 78520ed,
+and `stored/format-2` a run.
+"""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 from torch import nn
 
 import carom
 import tiny
+from carom.store.folder import RunFolder
 from carom.studies.folder import StudyFolder
 from carom.studies.schema import StudyFile
 from runs.support import snapshot
 
 STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture(autouse=True)
+def stored_weights(monkeypatch):
+    """`tiny.cnn` computes its statistics, so their last bits follow the CPU. These are the ones in the folders."""
+
+    def cnn(seed=0):
+        model = build(seed)
+        if seed in (0, 1):
+            model.load_state_dict(load_file(STORED / f"tiny-cnn-{seed}.safetensors"))
+        return model
+
+    build = tiny.cnn
+    monkeypatch.setattr(tiny, "cnn", cnn)
 
 
 @pytest.fixture
@@ -102,3 +120,13 @@ def test_a_study_is_extended(stored, repeat):
     assert old.victims["tiny:other_cnn"] == before.victims["tiny:other_cnn"]
     assert old.victims["tiny:cnn"].white_box
     assert new.attack.name == "NI"
+
+
+def test_format_2_opens_whole_and_still_knows_its_models(tmp_path):
+    folder = RunFolder(shutil.copytree(STORED / "format-2", tmp_path / "run"))
+    before = folder.results()
+    assert before.model_dump(mode="json", exclude_unset=True) == json.loads(folder.results_file.read_text())
+    assert carom.evaluate(folder.path, list(before.victims)) == before
+    with pytest.raises(carom.CaromError, match="other preprocessing or code"):
+        carom.evaluate(folder.path, {"tiny:other_cnn": edited(tiny.other_cnn())})
+    assert carom.evaluate(folder.path, {"twin": tiny.cnn().half()}).victims["twin"].white_box

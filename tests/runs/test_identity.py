@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.ao import quantization
+from torch.ao.quantization import quantize_fx
 
 import carom
 import tiny
@@ -72,10 +73,10 @@ def rounded_to_int8(model):
 
 
 def statically_quantised(model):
-    body = quantization.QuantWrapper(model[:6]).eval()
-    body.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
-    quantization.prepare(body, inplace=True)(tiny.images(32, seed=7))
-    return nn.Sequential(quantization.convert(body), *model[6:])
+    settings = quantization.get_default_qconfig_mapping(torch.backends.quantized.engine)
+    observed = quantize_fx.prepare_fx(model, settings, (tiny.images(1),))
+    observed(tiny.images(32, seed=7))
+    return quantize_fx.convert_fx(observed)
 
 
 EDITS = {

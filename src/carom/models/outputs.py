@@ -154,6 +154,8 @@ def _checked_rows(tensor: Tensor, count: int) -> Tensor:
 def _same(one: Tensor, other: Tensor, tolerance: float = 0) -> bool:
     if one.numel() != other.numel():
         return False
+    if one.is_quantized:
+        one = one.dequantize()
     return torch.allclose(one.flatten(), other.flatten().to(one), rtol=0, atol=tolerance, equal_nan=True)
 
 

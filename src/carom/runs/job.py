@@ -141,16 +141,23 @@ class Job:
         is_new = not folder.started()
         if is_new:
             self.scratch.clear()
-        elif folder.results_file.exists() and folder.manifest().format < FORMAT:
-            update = {"format": FORMAT, "surrogates": self.manifest.surrogates}
-            self.scratch.write_json(folder.results_file, derived(folder.results().model_copy(update=update)))
-        if is_new or folder.manifest().format < FORMAT:
             self.scratch.write_json(folder.manifest_file, self.manifest)
+        else:
+            self.adopt()  # Another command may have used the folder before this one got hold of it.
+            if folder.manifest().format < FORMAT:
+                self._upgrade()
         # A folder with both adversarial/ and clean/ is never read as data, should the run lie inside its own.
         (folder.path / "adversarial").mkdir(exist_ok=True)
         self.probes.save(folder)
         if is_new or not folder.has_class_names():
             self.scratch.write(folder.classes_file, [json.dumps(self.task.class_names).encode()])
+
+    def _upgrade(self) -> None:
+        folder = self.folder
+        if folder.results_file.exists():
+            update = {"format": FORMAT, "surrogates": self.manifest.surrogates}
+            self.scratch.write_json(folder.results_file, derived(folder.results().model_copy(update=update)))
+        self.scratch.write_json(folder.manifest_file, self.manifest)
 
     def units(self) -> list[range]:
         count = self.manifest.data.count
