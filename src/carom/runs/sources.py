@@ -87,7 +87,7 @@ def normalised_like(models: Sequence[NamedModel], run: Results) -> list[NamedMod
         for info in [*run.surrogates, *run.victims.values()]
         if info.spec and is_own(info.spec) and info.name.partition("(")[0] == info.spec.partition("(")[0]
     ]
-    given = {}
+    given: dict[str, str] = {}
     for key in ("mean", "std"):
         first = next((loaded for typed, loaded in typed_and_loaded if key not in typed), {})
         if key in first:
