@@ -13,8 +13,6 @@ import torch
 from torch import nn
 
 import carom
-from carom.attacks.backward import Backward
-from carom.attacks.losses import Loss
 from carom.attacks.names import PARTS
 from carom.data.images import encode_png
 from carom.store.folder import RunFolder
@@ -51,7 +49,10 @@ def parts():
     spent, gradients = crafting("MI", carom.load_model(RESNET), 8, steps=3)
     inside = 1000 * spent / gradients
     free = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 10))
-    names = {part.name for part in PARTS.values() if not issubclass(part, Loss | Backward)} - {"Noise", "OPS"}
+    on_the_input = [
+        part for part in PARTS.values() if part.__module__.split(".")[2] in ("estimators", "rules", "views")
+    ]
+    names = {part.name for part in on_the_input} - {"Noise", "OPS"}
     shares = {}
     for name in (*names, "OPS(n=3,m=5)"):
         spent, gradients = crafting(name, free, 8, steps=2)

@@ -13,7 +13,6 @@ import carom
 from carom.cli.output import print_run
 from carom.data.dataset import open_data
 from carom.data.images import encode_png
-from carom.engine.tuning import prepare
 from carom.studies.file import read_study
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -26,8 +25,7 @@ options = parser.parse_args()
 study, data, cpu = read_study(options.study), open_data(options.data, limit=options.limit), torch.device("cpu")
 name = study.surrogates[0].members[0]
 model = carom.load_model(name)
-# The tuned copy computes the same function, sooner.
-attack = torchattack.BSR(prepare(model, (3, *model.size), "full", cpu).model, device=cpu, eps=16 / 255)
+attack = torchattack.BSR(model.requires_grad_(False), device=cpu, eps=16 / 255)
 random.seed(0), np.random.seed(0), torch.manual_seed(0)
 with tempfile.TemporaryDirectory() as folder:
     for index, sample in enumerate(data.samples):

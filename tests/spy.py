@@ -26,10 +26,12 @@ def problem(count=3, height=16, width=20, channels=3):
 
 
 def watch(name, model, images, labels, seed=0, **settings):
-    """The adversarial images, and all the images that the model saw, in order."""
+    """The adversarial images, and the images that the model saw after the engine had checked it, in order."""
+    spy, attack = Spy(model), carom.attack(name, **settings)
+    attack(spy, images, labels, seed=seed)
     SEEN.clear()
-    adversarial = carom.attack(name, **settings)(Spy(model), images, labels, seed=seed)
-    return adversarial, torch.cat(SEEN)
+    adversarial = attack(spy, images, labels, seed=seed)
+    return adversarial, torch.cat(SEEN)[1:]  # One probe shows that the model is still the one that was checked.
 
 
 def assert_same(actual, expected):

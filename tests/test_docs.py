@@ -12,7 +12,8 @@ import torch
 import carom
 import tiny
 from carom.attacks.names import PARTS
-from carom.cli.listing import STORED
+from carom.cli.catalogue import with_tables
+from carom.cli.entries import STORED
 from carom.data.images import encode_png
 from carom.models import sources
 
@@ -75,9 +76,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_methods_page_has_every_part_as_it_is():
-    rows = (ROOT / "docs/methods.md").read_text().replace("\\|", "|").splitlines()
-    for section, entries in json.loads(STORED.read_bytes()).items():
-        for entry in entries if section != "Defences" else ():
-            row = next(row for row in rows if row.startswith(f"| `{entry['name'].split(', ')[0]}`"))
-            for fact in (entry["summary"], *entry["arguments"], f"| {entry['cost']:,} |", entry["paper"]):
-                assert fact in row
+    page, catalogue = (ROOT / "docs/methods.md").read_text(), json.loads(STORED.read_bytes())
+    assert with_tables(page, catalogue) == page, "run python -m carom.cli.catalogue"
+    assert all(f"\n## {section}\n\n|" in page for section in catalogue if section != "Defences")

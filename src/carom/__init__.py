@@ -6,23 +6,36 @@ from typing import TYPE_CHECKING, Any
 from carom.errors import CaromError
 
 if TYPE_CHECKING:
+    from carom import parts as parts
     from carom.attacks.attack import Attack as Attack
     from carom.attacks.attack import attack as attack
+    from carom.attacks.backward import Backward as Backward
     from carom.attacks.context import Context as Context
+    from carom.attacks.crafting import Crafted as Crafted
     from carom.attacks.estimators.base import Estimator as Estimator
+    from carom.attacks.losses import Loss as Loss
     from carom.attacks.names import register as register
     from carom.attacks.partners import Partners as Partners
+    from carom.attacks.rules.base import Move as Move
     from carom.attacks.rules.base import Update as Update
+    from carom.attacks.rules.base import Wrapper as Wrapper
     from carom.attacks.views.base import Copies as Copies
     from carom.attacks.views.base import View as View
     from carom.defences.registry import defend as defend
+    from carom.engine.query import Edit as Edit
+    from carom.engine.query import Passing as Passing
+    from carom.engine.query import Reading as Reading
     from carom.loading import load_model as load_model
     from carom.models.ensemble import Ensemble as Ensemble
     from carom.models.model import Model as Model
     from carom.report.page import write_report as write_report
+    from carom.report.paper import plot as plot
+    from carom.report.paper import to_latex as to_latex
     from carom.runs.run import evaluate as evaluate
     from carom.runs.run import evaluate_images as evaluate_images
     from carom.runs.run import run as run
+    from carom.sites.site import Site as Site
+    from carom.sites.survey import Survey as Survey
     from carom.studies.study import study as study
 
 # Resolved on first use, so that `carom --help` does not wait for torch.
@@ -35,6 +48,16 @@ _HOMES = {
     "Copies": "carom.attacks.views.base",
     "Estimator": "carom.attacks.estimators.base",
     "Update": "carom.attacks.rules.base",
+    "Wrapper": "carom.attacks.rules.base",
+    "Backward": "carom.attacks.backward",
+    "Loss": "carom.attacks.losses",
+    "Move": "carom.attacks.rules.base",
+    "Reading": "carom.engine.query",
+    "Edit": "carom.engine.query",
+    "Passing": "carom.engine.query",
+    "Site": "carom.sites.site",
+    "Survey": "carom.sites.survey",
+    "Crafted": "carom.attacks.crafting",
     "Context": "carom.attacks.context",
     "defend": "carom.defences.registry",
     "load_model": "carom.loading",
@@ -44,15 +67,19 @@ _HOMES = {
     "evaluate": "carom.runs.run",
     "evaluate_images": "carom.runs.run",
     "study": "carom.studies.study",
+    "to_latex": "carom.report.paper",
+    "plot": "carom.report.paper",
     "write_report": "carom.report.page",
 }
 
-__all__ = ["CaromError", *_HOMES]
+__all__ = ["CaromError", "parts", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("carom")
+    if name == "parts":
+        return import_module("carom.parts")
     if name not in _HOMES:
         raise AttributeError(f"module 'carom' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -4,6 +4,9 @@ The generator is a counter-based integer hash, so a whole batch is drawn at once
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
@@ -89,3 +92,23 @@ class Draws:
     def coin(self, name: str, probability: float, shape: Shape = ()) -> Tensor:
         """True with the given probability."""
         return self.uniform(name, shape) < probability
+
+
+_LENT: ContextVar[Draws | None] = ContextVar("lent", default=None)
+
+
+@contextmanager
+def lending(draws: Draws) -> Iterator[None]:
+    """Have any random defence that runs meanwhile draw from these streams, one for each row."""
+    token = _LENT.set(draws)
+    try:
+        yield
+    finally:
+        _LENT.reset(token)
+
+
+def defence_draws(images: Tensor) -> Draws:
+    """A victim's draws depend on the image alone. An attack lends other ones, so it cannot select for the victim's."""
+    own = Draws.of(images, 0)
+    lent = _LENT.get()
+    return own if lent is None else own.each(np.resize(lent.keys, len(images)).astype(np.int64))

@@ -20,7 +20,9 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 
 def split(text: str, separator: str) -> list[str]:
     """Split at each `separator` that is outside brackets and quotes."""
-    pieces, start, depth, quote = [], 0, 0, ""
+    pieces = []
+    start = depth = 0
+    quote = ""
     for position, character in enumerate(text):
         if quote:
             quote = "" if character == quote else quote
@@ -139,9 +141,27 @@ def build(cls: type[T], name: str, arguments: Mapping[str, str], **wiring: Any) 
     return cls(**values, **wiring)
 
 
-def spell(name: str, instance: Any) -> str:
-    """Write a dataclass with every argument, in the form that `parse_call` and `build` read back."""
-    arguments = [f"{field.name}={spell_value(getattr(instance, field.name))}" for field in argument_fields(instance)]
+def check_types(name: str, instance: Any) -> None:
+    """Refuse an argument given from Python that its annotation would not allow in a name."""
+    hints = typing.get_type_hints(type(instance))
+    for field in argument_fields(instance):
+        value = getattr(instance, field.name)
+        try:
+            read_back = convert(spell_value(value), hints[field.name])
+        except CaromError as error:
+            raise CaromError(f"{name}({field.name}=...): {error}") from None
+        if read_back != value or (isinstance(read_back, int) and isinstance(value, float)):
+            raise CaromError(f"{name}({field.name}={value!r}): write {read_back!r}.")
+
+
+def spell(name: str, instance: Any, briefly: bool = False) -> str:
+    """Write a dataclass in the form that `parse_call` and `build` read back: every argument, or those that were set."""
+    values = {field: getattr(instance, field.name) for field in argument_fields(instance)}
+    arguments = [
+        f"{field.name}={spell_value(value)}"
+        for field, value in values.items()
+        if not briefly or spell_value(value) != spell_value(field.default)
+    ]
     return f"{name}({','.join(arguments)})" if arguments else name
 
 
@@ -152,6 +172,9 @@ def spell_value(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
+        if not math.isfinite(value):
+            return str(value)
+        value = float(value)  # NumPy's floats print their type.
         levels = float(Fraction(value * 255).limit_denominator(100))
         spellings = [f"{value:g}", f"{levels:g}/255", repr(value)]
         return next(spelling for spelling in spellings if parse_number(spelling) == value)

@@ -10,17 +10,20 @@ from torchvision import models
 import carom
 import naive
 import tiny
-from carom.attacks.backward import SGM, Damp, Smooth, Soften
-from carom.engine.tuning import prepare
+from carom.attacks.backward import SGM, Damp, Soften
+from carom.engine.layers import SigmoidSlope
+from engine.support import run, tuned
 from spy import assert_same, problem
-
-CPU = torch.device("cpu")
 
 # Each network, the last layer of its residual branches, and the default γ.
 NETWORKS = {
-    "timm basic": (lambda: timm.create_model("test_resnet", num_classes=10, zero_init_last=False), None, 0.2),
+    "timm basic": (
+        lambda: timm.create_model("test_resnet", num_classes=10, zero_init_last=False, layers=(2, 1, 3, 1)),
+        None,
+        0.2,
+    ),
     "torchvision bottleneck": (
-        lambda: models.ResNet(models.resnet.Bottleneck, [1] * 4, 10, width_per_group=8),
+        lambda: models.ResNet(models.resnet.Bottleneck, [2, 1, 2, 1], 10, width_per_group=8),
         None,
         0.2,
     ),
@@ -30,22 +33,24 @@ NETWORKS = {
 
 
 def gradient(model, images, edits=()):
-    logits, pull_back = prepare(carom.Model(model), images.shape[1:], "full", CPU, edits).run(images)
-    return logits, pull_back(torch.ones_like(logits).cumsum(1))
+    surrogate = tuned(model, images, "full", [*edits, "MI"])
+    assert not surrogate.notes
+    return run(surrogate, images, lambda logits: torch.ones_like(logits).cumsum(1))
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_sgm_scales_each_branch_on_the_tuned_path(name):
+@pytest.mark.parametrize("first", [False, True])
+def test_sgm_scales_each_branch_but_a_stages_first_on_the_tuned_path(name, first):
     make, last, gamma = NETWORKS[name]
     torch.manual_seed(0)
     model, images = make().eval(), tiny.images(2)
     reference = copy.deepcopy(model).double()
-    for block in reference.modules():
-        if type(block).__name__.endswith(("BasicBlock", "Bottleneck", "DenseLayer")):
+    for path, block in reference.named_modules():
+        if type(block).__name__.endswith(("BasicBlock", "Bottleneck", "DenseLayer")) and (first or path[-2:] != ".0"):
             layer = getattr(block, last or ("bn3" if hasattr(block, "bn3") else "bn2"))
             layer.register_forward_hook(lambda _, __, out: gamma * out + (1 - gamma) * out.detach())
     expected = naive.gradient_of(lambda x: (reference(x) * torch.arange(1, 11)).sum())(images.double())
-    logits, actual = gradient(model, images, [SGM()])
+    logits, actual = gradient(model, images, [SGM(first=first)])
     torch.testing.assert_close(logits, model(images), atol=1e-4, rtol=1e-4)
     assert (actual - expected).norm() < 0.01 * expected.norm()
     plain = gradient(model, images)[1]
@@ -54,7 +59,7 @@ def test_sgm_scales_each_branch_on_the_tuned_path(name):
 
 
 def test_sgm_names_a_model_that_it_cannot_serve():
-    resnet = timm.create_model("test_resnet", num_classes=10)
+    resnet = timm.create_model("test_resnet", num_classes=10, layers=(2, 1, 1, 1))
     with pytest.raises(carom.CaromError, match=r"ResNet or a DenseNet.*which plain-cnn is not"):
         carom.attack("NGI-SGM")([resnet, carom.Model(tiny.cnn(), name="plain-cnn")], tiny.images(), [0, 1, 2, 3])
 
@@ -66,7 +71,7 @@ def test_optional_sgm_leaves_other_models_alone():
 @pytest.mark.parametrize(
     ("activation", "part"),
     [
-        (nn.ReLU(inplace=True), Smooth(0.3, 1)),
+        (nn.ReLU(inplace=True), Soften(0.3, 1, limit=None)),
         (nn.SiLU(inplace=True), Soften(0.3, 1)),
         (nn.Hardswish(), Soften(0.3, 1)),
         (nn.ReLU(), Soften(0.3, 1, limit=0.1)),
@@ -81,7 +86,7 @@ def test_smoothing_replaces_only_the_slopes(activation, part):
     def smoothed(x):
         z = conv(x)
         whole, positive = (values.detach().square().mean((1, 2, 3), keepdim=True).sqrt() for values in (z, z.relu()))
-        width = torch.minimum(0.3 * whole, getattr(part, "limit", torch.inf) * positive)
+        width = torch.minimum(0.3 * whole, (part.limit or torch.inf) * positive)
         return (head(nn.functional.avg_pool2d(width * (z / width).exp().log1p(), 2)) * torch.arange(1, 11)).sum()
 
     logits, actual = gradient(model, images, [part])
@@ -105,3 +110,25 @@ def test_damp_scales_norms_and_attention_maps(fused):
     torch.testing.assert_close(logits, model(images), atol=1e-4, rtol=1e-4)
     assert (actual - expected).norm() < 1e-3 * expected.norm()
     assert (gradient(model, images, [Damp(0.6, 1)])[1] - expected).norm() > 0.1 * expected.norm()
+
+
+def test_damp_reaches_the_attention_inside_multi_head_attention():
+    torch.manual_seed(0)
+    model = models.VisionTransformer(32, 8, num_layers=1, num_heads=2, hidden_dim=16, mlp_dim=16, num_classes=10)
+    nn.init.normal_(model.heads.head.weight)
+    model, images = model.double().eval(), tiny.images(2).double()
+    reference = copy.deepcopy(model)
+    attention = reference.encoder.layers[0].self_attention
+    attention.register_forward_pre_hook(lambda _, inputs: (inputs[0].detach(), inputs[1].detach(), inputs[2]))
+    expected = naive.gradient_of(lambda x: (reference(x) * torch.arange(1, 11)).sum())(images)
+    assert_same(gradient(model, images, [Damp(norm=1, attention=0)])[1], expected)
+
+
+def test_soften_takes_activations_with_no_rows_or_no_axes():
+    layer = SigmoidSlope(nn.ReLU(), 0.25, 4)
+    for x in (torch.zeros(0, 4), torch.tensor(2.0)):
+        assert torch.equal(naive.gradient_of(lambda x: layer(x).sum())(x), torch.ones_like(x))
+
+
+def test_stored_recipes_that_name_smooth_keep_their_meaning():
+    assert carom.attack("Smooth(width=0.3)") == carom.attack([Soften(0.3, limit=None, only_relu=True)])

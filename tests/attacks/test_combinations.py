@@ -61,7 +61,7 @@ def test_an_image_gets_the_same_draws_alone_and_in_any_order(name, monkeypatch):
     assert_same(attack(MODEL, X[1:2], Y[1:2]), together[1:2])
     assert_same(attack(MODEL, X.flip(0), Y.flip(0)), together.flip(0))
     assert not torch.equal(attack(MODEL, X, Y, seed=1), together)
-    monkeypatch.setattr("carom.engine.tuning.chunk_size", lambda device, pixels: 2)
+    monkeypatch.setattr("carom.engine.preparing.chunk_size", lambda device, pixels: 2)
     assert_same(attack(MODEL, X, Y), together)
 
 
@@ -109,7 +109,8 @@ def test_no_draw_is_replayed_and_the_model_sees_as_many_images_as_the_cost(name)
         ("OPS(n=0)", "MI"),
         ("MIG(n=1)-CE-I", "I"),
         ("Jitter(n=2,p=0)", "MI"),
-        ("Smooth(share=0)", "MI"),
+        ("Soften(share=0)", "MI"),
+        ("Clip", "MI"),
     ],
 )
 def test_a_neutral_part_is_its_base(neutral, base):
@@ -136,7 +137,9 @@ def other_value(part, field):
     return 1e-3 if field.default < 1e-6 else field.default / 2
 
 
-BUILT_IN = sorted({part for part in PARTS.values() if part.__module__.startswith("carom.")}, key=lambda p: p.name)
+# The families that need other models have their own tests.
+HOMES = tuple(f"carom.attacks.{home}" for home in ("backward", "estimators", "losses", "rules", "views"))
+BUILT_IN = sorted({part for part in PARTS.values() if part.__module__.startswith(HOMES)}, key=lambda part: part.name)
 USUAL = {"n": 2, "m": 2, "q": 3, "rounds": 2, "weight": 50}
 UNUSUAL = {"n": 3, "m": 3, "q": 2, "rounds": 1, "margin": 0.9, "late": 0.9, "scale": 1.5, "limit": 0.1}
 
@@ -144,9 +147,12 @@ UNUSUAL = {"n": 3, "m": 3, "q": 2, "rounds": 1, "margin": 0.9, "late": 0.9, "sca
 @pytest.mark.parametrize("part", BUILT_IN, ids=lambda part: part.name)
 def test_every_argument_changes_the_result(part):
     torch.manual_seed(0)
-    model = torch.nn.Sequential(*MODEL[:3], torch.nn.MaxPool2d(2), BasicBlock(8, 8), *MODEL[3:]).double()
+    model = torch.nn.Sequential(
+        *MODEL[:3], torch.nn.MaxPool2d(2), BasicBlock(8, 8), BasicBlock(8, 8), torch.nn.SiLU(), *MODEL[3:]
+    ).double()
     if part.name == "Damp":
-        model = timm.create_model("test_vit", img_size=X.shape[2:], patch_size=4).eval().double()
+        model = timm.create_model("test_vit", img_size=X.shape[2:], patch_size=4, init_values=None).eval().double()
+        model.blocks[0].attn.qkv.weight.data *= 10
     fields = argument_fields(part)
     usual = {field.name: USUAL[field.name] for field in fields if field.name in USUAL}
 

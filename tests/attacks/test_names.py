@@ -6,7 +6,7 @@ import pytest
 import carom
 from carom.attacks.presets import ABLATIONS
 from carom.cli.catalogue import describe
-from carom.cli.listing import STORED
+from carom.cli.entries import STORED
 
 
 @pytest.mark.parametrize(

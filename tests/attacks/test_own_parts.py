@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 import carom
 import naive
@@ -56,3 +57,41 @@ def test_registering_mistakes_are_named():
         carom.register(dataclass(frozen=True)(type("DIM", (carom.View,), {})))
     with pytest.raises(carom.CaromError, match="dataclass"):
         carom.register(type("Bare", (carom.View,), {}))
+
+
+INSIDE = runpy.run_path(str(EXAMPLE.with_name("inside_parts.py")))
+
+
+def test_the_examples_feature_loss_follows_its_equation_inside_mlff():
+    model, x0, y = problem()
+    clean = model[:3](x0).flatten(1).detach()
+    gradient = naive.gradient_of(lambda x: -torch.cosine_similarity(model[:3](x / 2).flatten(1), clean).sum())
+
+    class Half(carom.View):
+        def __call__(self, x, copies):
+            return x / 2
+
+    adversarial = carom.attack(["MLFF(q=2)", Half(), INSIDE["Estrange"]("2")], steps=3)(model, x0, y)
+    assert_same(adversarial, naive.run(naive.LFF(naive.MI, naive.EPS / 3, 2, eta=1), gradient, x0, 3))
+
+
+def test_the_examples_ensemble_rule_follows_its_equation_inside_ngi():
+    model, x0, y = problem()
+    members = [model, tiny.other_cnn().double()]
+
+    def loss(x):
+        logits = torch.stack([member(x) for member in members])
+        weights = torch.stack([-cross_entropy(each, y, reduction="none") for each in logits]).softmax(0).detach()
+        return cross_entropy((weights[:, :, None] * logits).sum(0), y, reduction="sum")
+
+    adversarial = carom.attack(["NGI(p=1)", INSIDE["Laggards"]()], steps=4)(members, x0, y)
+    assert_same(adversarial, naive.ngi(naive.MI(), naive.gradient_of(loss), x0, 4, 2, [1, 1]))
+
+
+@pytest.mark.parametrize("wrapper", ["NGI", "MLFF(q=2)"])
+@pytest.mark.parametrize("name", ["Estrange", "Laggards"])
+def test_each_runs_inside_each_wrapper_on_a_tuned_ensemble(wrapper, name):
+    attack = carom.attack([wrapper, INSIDE[name](), "PGD"], steps=2)
+    crafted = attack.craft([tiny.cnn(), tiny.other_cnn()], tiny.images(), torch.arange(4), precision="full")
+    assert not crafted.flagged.any()
+    assert (crafted.gradients, crafted.tuning[0]) == (attack.cost, "folded norms")

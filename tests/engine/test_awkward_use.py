@@ -14,7 +14,7 @@ from torch import nn
 
 import carom
 import tiny
-from carom.engine.tuning import prepare
+from engine.support import tuned
 
 IMAGES, LABELS = tiny.images(), torch.arange(4)
 ATTACK = carom.attack("NGI-DI", steps=4)
@@ -154,13 +154,10 @@ def test_tuning_is_repeated_only_after_a_change_however_deep():
     model.config = SimpleNamespace(labels={0: {"names": ["cat"]}})
     model.config.labels[1] = model.config.labels
 
-    def tuned():
-        return prepare(model, IMAGES.shape[1:], "full", IMAGES.device)
-
-    first = tuned()
-    assert tuned() is first
+    first = tuned(model)
+    assert tuned(model) is first
     model.config.labels[0]["names"][0] = "dog"
-    assert tuned() is not first
+    assert tuned(model) is not first
 
 
 def test_labels_index_a_plain_modules_own_1001_outputs():

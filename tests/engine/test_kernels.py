@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from carom.engine import int8, winograd
-from carom.engine.attention import BatchedAttention
-from carom.engine.convolution import PackedConv
+from carom.engine.kernels import int8, winograd
+from carom.engine.kernels.attention import BatchedAttention
+from carom.engine.kernels.convolution import PackedConv
 from engine.support import bf16_kernels, close, x86
 
 

@@ -9,9 +9,8 @@ from torchvision.models import VisionTransformer
 from transformers import ViTConfig, ViTForImageClassification
 
 import carom
-from carom.engine.attention import BatchedAttention
-from carom.engine.tuning import prepare
-from engine.support import CPU, IMAGES, bf16_kernels, tuned_and_checked, x86
+from carom.engine.kernels.attention import BatchedAttention
+from engine.support import ALL, HALVED, IMAGES, bf16_kernels, tuned, tuned_and_checked, x86
 
 
 def from_timm(**options):
@@ -39,18 +38,19 @@ def linear_work(forward):
 def test_the_last_block_computes_only_the_class_token(make):
     torch.manual_seed(0)
     model = carom.Model(make().eval())
-    surrogate = tuned_and_checked(model, tolerances=(1e-5, 1e-4))
-    assert linear_work(surrogate.run) < 0.75 * linear_work(model)
-    assert prepare(model, IMAGES.shape[1:], "full", CPU) is surrogate
+    surrogate = tuned_and_checked(model, (*ALL, "skipped tokens"), tolerances=(1e-5, 1e-4))
+    assert linear_work(surrogate.forward) < 0.75 * linear_work(model)
+    assert tuned(model) is surrogate
 
 
 class Pools(nn.Module):
     def __init__(self, pool):
         super().__init__()
+        self.head = nn.Linear(10, 10)
         self.patches, self.mix, self.pool = nn.Conv2d(3, 8, 8, stride=8), nn.Linear(8, 10), pool
 
     def forward(self, x):
-        return self.pool(self.mix(self.patches(x).flatten(2).mT.contiguous()))
+        return self.head(self.pool(self.mix(self.patches(x).flatten(2).mT.contiguous())))
 
 
 @pytest.mark.parametrize(
@@ -66,13 +66,12 @@ class Pools(nn.Module):
 def test_tokens_that_can_matter_are_computed(pool):
     torch.manual_seed(0)
     model = Pools(pool).eval()
-    assert linear_work(tuned_and_checked(model, tolerances=(1e-5, 1e-4)).run) == linear_work(model)
+    assert linear_work(tuned_and_checked(model, ALL, tolerances=(1e-5, 1e-4)).forward) == linear_work(model)
 
 
 def test_a_backward_part_that_reads_all_tokens_still_gets_them():
     torch.manual_seed(0)
-    edits = carom.attack("Soften-Damp").parts.backward
-    tuned_and_checked(from_timm(act_layer=nn.SiLU).eval(), tolerances=(1e-5, 1e-4), edits=edits)
+    tuned_and_checked(from_timm(act_layer=nn.SiLU).eval(), ALL, tolerances=(1e-5, 1e-4), attack="Soften-Damp")
 
 
 @x86
@@ -80,6 +79,6 @@ def test_a_backward_part_that_reads_all_tokens_still_gets_them():
 def test_bf16_keeps_the_batched_attention(attack):
     torch.manual_seed(0)
     with bf16_kernels():
-        edits = carom.attack(attack).parts.backward
-        surrogate = tuned_and_checked(from_timm().eval(), precision="bf16", tolerances=(0.03, 0.03), edits=edits)
+        passes = (*HALVED, "batched attention", "skipped tokens")
+        surrogate = tuned_and_checked(from_timm().eval(), passes, IMAGES, "bf16", (0.03, 0.03), attack)
     assert (surrogate.precision, surrogate.mode) == ("bf16", BatchedAttention)

@@ -4,7 +4,7 @@ import math
 import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, cast
@@ -13,22 +13,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from carom.attacks.budget import Ball, Norm, default_eps
-from carom.attacks.context import Context
-from carom.attacks.inputs import Classes, checked_classes, checked_images
-from carom.attacks.loop import finish, walk_cost
+from carom.attacks.budget import Norm, default_eps
+from carom.attacks.crafting import Crafted, Crafter, Group
+from carom.attacks.identity import code_digest
+from carom.attacks.inputs import Classes, check_targets, checked_classes, checked_images
+from carom.attacks.loop import walk_cost
 from carom.attacks.losses import Function, Loss
-from carom.attacks.names import Recipe, arrange, read_parts
-from carom.attacks.part import MAX_COST
+from carom.attacks.names import Description, name_of, read_parts
+from carom.attacks.part import MAX_COST, Part
 from carom.attacks.partners import Partners
-from carom.attacks.rules.base import Rule
+from carom.attacks.recipe import Recipe, arrange
+from carom.attacks.rounding import whole_levels
 from carom.attacks.rules.repeat import Repeat
 from carom.attacks.rules.signed import FGSM, Noise
-from carom.draws import Draws
-from carom.engine.gradients import Engine
 from carom.engine.hardware import reusing_memory
 from carom.engine.isolation import isolated, preserved
-from carom.engine.tuning import device_for, prepare
+from carom.engine.preparing import Workload, device_for, prepare
+from carom.engine.surrogate import Surrogate
 from carom.errors import CaromError
 from carom.models.ensemble import as_model
 
@@ -36,35 +37,15 @@ Models = nn.Module | Sequence[nn.Module]
 
 
 @dataclass(frozen=True)
-class Crafted:
-    """Adversarial images, and how they came about."""
-
-    images: Tensor
-    gradients: int
-    """Counted, per image and per surrogate."""
-    flagged: Tensor
-    """True for an image whose gradient was always zero or ever not finite. Its failure says nothing of a victim."""
-    precision: str
-    tuning: tuple[str, ...] = ()
-    """The engine's passes that ran."""
-    notes: tuple[str, ...] = ()
-    """What the engine tried and dropped, and why."""
-
-
-@dataclass(frozen=True)
 class Attack:
     """Made by `carom.attack`. It holds no state, so one attack serves any number of models and batches."""
 
-    name: str
+    name: str = field(compare=False)
     parts: Recipe
     eps: float
     norm: Norm
     given_steps: int | None
     given_alpha: float | None
-
-    @cached_property
-    def _rule(self) -> Rule:
-        return self.parts.assemble()
 
     @property
     def _single_step(self) -> bool:
@@ -87,10 +68,12 @@ class Attack:
 
     @cached_property
     def cost(self) -> int:
-        """Gradients per image, per surrogate."""
-        if self.steps * self._repeats > MAX_COST:
+        """Gradients per image, per surrogate. For an attack that stops early, the most that it can take."""
+        steps = self.steps * self._repeats
+        if steps > MAX_COST:
             raise CaromError(f"{self.name} would take more steps than the limit of {MAX_COST:,}.")
-        return walk_cost(self._rule, self.steps * self._repeats)
+        set_up = sum(part.set_up_cost(steps) for part in self.parts.assembled_parts())
+        return set_up + walk_cost(self.parts.assemble(), steps)
 
     @property
     def recipe(self) -> str:
@@ -103,7 +86,18 @@ class Attack:
 
     def settings(self) -> dict[str, Any]:
         """All that decides the result, as JSON values."""
-        return {key: getattr(self, key) for key in ("recipe", "eps", "steps", "alpha", "norm", "cost")}
+        settings = {key: getattr(self, key) for key in ("recipe", "eps", "steps", "alpha", "norm", "cost")}
+        own_code = [_code_of(part) for part in self.parts.parts() if _code_of(part)]
+        return settings | ({"code": code_digest(*own_code)} if own_code else {})
+
+    @cached_property
+    def _loss_code(self) -> str:
+        code = _code_of(self.parts.loss)
+        return code_digest(code) if code else ""
+
+    def for_files(self) -> "Attack":
+        """The attack for images that are saved in 8 bits: a budget a hair under a whole grey level is that level."""
+        return replace(self, eps=whole_levels(self.eps)) if self.norm == "linf" else self
 
     def with_cost(self, gradients: int) -> "Attack":
         """The same attack with as many steps as fit in `gradients`."""
@@ -128,10 +122,11 @@ class Attack:
     def __call__(self, surrogate: Models, images: Tensor, labels: Classes, **options: Any) -> Tensor:
         """Adversarial images of the same shape, dtype and device. The options are those of `craft`."""
         crafted = self.craft(surrogate, images, labels, **options)
-        if flagged := crafted.flagged.nonzero()[:, 0].tolist():
+        flagged = crafted.flagged.nonzero()[:, 0].tolist()
+        if flagged:
             warnings.warn(
                 f"The surrogate gave a zero or non-finite gradient for images {flagged}, so they were not properly "
-                "attacked. That is no sign of robustness.",
+                f"attacked. That is no sign of robustness. {' '.join(crafted.notes)}".strip(),
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -149,75 +144,99 @@ class Attack:
         device: str | torch.device | None = None,
         partners: Partners | None = None,
         progress: Callable[[int], object] | None = None,
+        eight_bit: bool = False,
     ) -> Crafted:
         """Attack `images`, away from `labels` or towards `targets`.
 
         `partners` is the pool for Admix and US-MM, by default the images themselves.
         `progress` is told of every batch of gradients.
+        `eight_bit` says that the images will be saved, so that an attack that keeps a best point judges it rounded.
         """
         if not isinstance(seed, Integral):
             raise CaromError(f"The seed must be a whole number, not {seed!r}.")
-        given = as_model(surrogate)
-        place = device_for(given, images, device)
-        with isolated(place, seed), preserved(given), reusing_memory():
+        model = as_model(surrogate)
+        place = device_for(model, images, device)
+        with isolated(place, seed), reusing_memory():
             clean = checked_images(images)
             labels = checked_classes(labels, len(clean), "labels")
-            targets = None if targets is None else checked_classes(targets, len(clean), "targets")
-            flagged = torch.zeros_like(labels, dtype=torch.bool)
+            if targets is not None:
+                targets = checked_classes(targets, len(clean), "targets")
+                check_targets(labels, targets)
             if not len(clean):
-                return Crafted(clean, self.cost, flagged, "full")
-            model = prepare(given, clean.shape[1:], precision, place, self.parts.backward)
-            like = torch.empty(0, *clean.shape[1:], dtype=model.working_dtype(clean.dtype), device=model.device)
-            pool = self._pool(partners or Partners(clean, labels), like, labels) if self.needs_partners else None
-            adversarial, counted = torch.empty_like(clean), 0
+                return Crafted.of_nothing(clean, self.cost)
+            prepared = prepare(model, self._workload(clean, labels, targets), precision, place)
+            pool = self._pool(partners, clean, labels, prepared.surrogate)
+            steps = self.steps * self._repeats
+            crafter = Crafter(
+                self.parts, prepared, self.eps, self.alpha, self.norm, steps, seed, pool, eight_bit, progress
+            )
             # One chunk of images at a time keeps the state of the parts small, whatever the batch.
-            together = model.chunk
-            for rows in (slice(start, start + together) for start in range(0, len(clean), together)):
-                aims = None if targets is None else targets[rows]
-                engine = Engine(model, self.parts.loss, labels[rows], aims, progress)
-                adversarial[rows] = _narrow(self._run(engine, clean[rows].to(like), seed, pool), clean[rows])
-                flagged[rows], counted = engine.flagged(), counted + engine.counted
-            return Crafted(adversarial, counted // len(clean), flagged, model.precision)
+            together = prepared.surrogate.chunk
+            groups = []
+            with preserved(model):
+                for start in range(0, len(clean), together):
+                    rows = slice(start, start + together)
+                    groups.append(crafter(clean[rows], labels[rows], None if targets is None else targets[rows]))
+                    self._check_cost(groups[-1])
+            return Crafted.of(groups, prepared.surrogate)
 
-    @staticmethod
-    def _pool(partners: Partners, like: Tensor, labels: Tensor) -> Partners:
+    def _workload(self, clean: Tensor, labels: Tensor, targets: Tensor | None) -> Workload:
+        parts = self.parts
+        one_copy = self.cost <= self.steps * self._repeats
+        return Workload(
+            clean,
+            labels,
+            targets,
+            parts.plain_objective,
+            rows=len(clean) * (1 if one_copy else self.cost),
+            code=self._loss_code,
+            rewrites=parts.backward,
+            tapping=[part for part in parts.parts() if part.has_sites],
+        )
+
+    def _pool(self, partners: Partners | None, clean: Tensor, labels: Tensor, model: Surrogate) -> Partners | None:
+        if not self.needs_partners:
+            return None
+        partners = partners or Partners(clean, labels)
         images = checked_images(partners.images, "partners")
+        like = torch.empty(0, *clean.shape[1:], dtype=model.working_dtype(clean.dtype), device=model.device)
         return Partners(images, checked_classes(partners.labels, len(images), "partners")).arranged_for(like, labels)
 
-    def _run(self, engine: Engine, clean: Tensor, seed: int, pool: Partners | None) -> Tensor:
-        clean = clean.contiguous()
-        per_pixel = 1 if self.norm == "linf" else 1 / math.sqrt(clean[0].numel())
-        eps, alpha = self.eps * per_pixel, self.alpha * per_pixel
-        ball = Ball(clean, eps, self.norm)
-        context = Context(engine, np.arange(len(clean)), Draws.of(clean, seed), eps, alpha, self.norm, ball, pool)
-        return finish(self._rule, clean, self.steps * self._repeats, context)[0]
+    def _check_cost(self, group: Group) -> None:
+        """Comparisons at equal cost rest on what the parts say that they cost."""
+        spent = group.ledger.gradients
+        may_spend_less = any(part.stops_early for part in self.parts.parts())
+        wrong = spent > self.cost + 1e-6 if may_spend_less else ~np.isclose(spent, self.cost)
+        if wrong.any():
+            raise CaromError(
+                f"{self.name} took {spent[wrong][0]:g} gradients for an image, but its parts say that it costs "
+                f"{self.cost}. Correct the `cost` or `set_up_cost` of the part that you wrote, or set its stops_early."
+            )
 
 
-def _narrow(adversarial: Tensor, clean: Tensor) -> Tensor:
-    """Cast to the caller's dtype, rounding towards the clean image so that the budget survives."""
-    adversarial = adversarial.to(clean.device)
-    if adversarial.dtype == clean.dtype:
-        return adversarial
-    rounded = adversarial.to(clean.dtype)
-    overshoots = (rounded.to(adversarial.dtype) - clean).abs() > (adversarial - clean).abs()
-    return torch.where(overshoots, rounded.nextafter(clean), rounded)
+def _code_of(part: Part) -> object:
+    """What the user wrote of a part, if anything."""
+    if isinstance(part, Function):
+        return part.function
+    return None if type(part).__module__.startswith("carom.") else part
 
 
 def attack(
-    name: str,
+    name: Description,
     eps: float | None = None,
     steps: int | None = None,
     alpha: float | None = None,
     norm: str = "linf",
-    loss: str | Callable[[Tensor, Tensor], Tensor] | None = None,
+    loss: str | Loss | Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Attack:
-    """Build an attack from its name, such as "NGI(k=3)-SI-TI-DIM" or "fast".
+    """Build an attack from its name, such as "NGI(k=3)-SI-TI-DIM" or "fast", or from a list of parts and names.
 
     `eps` and `alpha` are on the [0,1] pixel scale, in the given `norm`: "linf" or "l2". Under L∞, `eps` is 16/255.
     `steps` is 10 and `alpha` is eps / steps, unless the method has its own.
-    `loss` is the name of one, or a function of (logits, classes) that gives one number for each image.
+    `loss` is a loss, its name, or a function of (logits, classes) that gives one number for each image.
     """
-    if (norm := str(norm).lower()) not in ("linf", "l2"):
+    norm = str(norm).lower()
+    if norm not in ("linf", "l2"):
         raise CaromError(f'The norm must be "linf" or "l2", not {norm!r}.')
     eps = default_eps(norm) if eps is None else eps
     for role, size in (("eps", eps), ("alpha", 0 if alpha is None else alpha)):
@@ -229,12 +248,15 @@ def attack(
         raise CaromError("With alpha=0 the attack would never move. Leave alpha out to get eps / steps.")
     if steps is not None and not (isinstance(steps, Integral) and 1 <= steps <= MAX_COST):
         raise CaromError(f"steps must be a whole number from 1 to {MAX_COST:,}, not {steps!r}.")
-    parts = read_parts(name)
+    named = read_parts(name)
     if loss is not None:
-        parts += [Function(function=loss)] if callable(loss) else read_parts(loss)
-        if not isinstance(parts[-1], Loss):
+        is_function = callable(loss) and not isinstance(loss, Part | type)
+        named += read_parts(Function(function=loss) if is_function else loss)  # type: ignore[arg-type]
+        if not isinstance(named[-1].part, Loss):
             raise CaromError(f"{loss!r} is not a loss. See `carom list`.")
-    built = Attack(name, arrange(parts), float(eps), cast(Norm, norm), steps and int(steps), alpha and float(alpha))
+    typed = [part for part, replaceable in named if not replaceable]
+    recipe = arrange(typed, [part for part, replaceable in named if replaceable])
+    built = Attack(name_of(name), recipe, float(eps), cast(Norm, norm), steps and int(steps), alpha and float(alpha))
     if built.cost > MAX_COST:
-        raise CaromError(f"{name} would cost {built.cost:,} gradients per image, and the limit is {MAX_COST:,}.")
+        raise CaromError(f"{built.name} would cost {built.cost:,} gradients per image, and the limit is {MAX_COST:,}.")
     return built

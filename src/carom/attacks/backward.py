@@ -1,5 +1,6 @@
 """Parts that change the surrogate's backward pass and leave its predictions alone."""
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -12,6 +13,8 @@ from carom.engine.tracing import has_hooks
 from carom.errors import CaromError
 from carom.models.inspect import wrapped
 from carom.syntax import argument
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,29 +36,33 @@ class Backward(Part):
         name = getattr(model, "name", name)
         for inner in wrapped(model):
             self(inner, name)
-        if not wrapped(model) and not self.edit(model) and self.required:
+        if wrapped(model) or self.edit(model):
+            return
+        if self.required:
             raise CaromError(f"{self.name} needs {self.needs}, which {name or type(model).__name__} is not.")
+        _log.info("%s finds nothing to change in %s.", self.name, name or type(model).__name__)
 
 
-# The paper's γ for each kind of block.
-_BLOCKS = {
-    "timm.models.resnet.BasicBlock": 0.2,
-    "timm.models.resnet.Bottleneck": 0.2,
-    "torchvision.models.resnet.BasicBlock": 0.2,
-    "torchvision.models.resnet.Bottleneck": 0.2,
-    "timm.models.densenet.DenseLayer": 0.5,
-    "torchvision.models.densenet._DenseLayer": 0.5,
+_RESIDUAL_BLOCKS = {
+    f"{library}.models.resnet.{block}" for library in ("timm", "torchvision") for block in ("BasicBlock", "Bottleneck")
 }
+_DENSE_LAYERS = {"timm.models.densenet.DenseLayer", "torchvision.models.densenet._DenseLayer"}
+
+
+def _is_one_of(layer: nn.Module, kinds: set[str]) -> bool:
+    """By name, so that neither library has to be imported."""
+    return any(f"{kind.__module__}.{kind.__name__}" in kinds for kind in type(layer).__mro__)
 
 
 @register
 @dataclass(frozen=True)
 class SGM(Backward):
-    """Multiply the gradient of every residual branch or dense layer by γ, and leave the skips alone."""
+    """Multiply the gradient of each dense layer, and of each residual branch but a stage's first, by γ."""
 
     paper = "Wu et al. 2020, Skip Connections Matter"
     needs = "a ResNet or a DenseNet from timm or torchvision"
     gamma: float | None = argument(None, "γ; if none, 0.2 for ResNets and 0.5 for DenseNets", high=1)
+    first: bool = argument(False, "also scale each stage's first block, which the authors do not")
     optional: bool = argument(False, "leave other architectures as they are, instead of refusing them")
 
     @property
@@ -63,13 +70,18 @@ class SGM(Backward):
         return not self.optional
 
     def edit(self, network: nn.Module) -> bool:
-        kinds = {block: f"{type(block).__module__}.{type(block).__name__}" for block in network.modules()}
-        blocks = {block: _BLOCKS[kind] for block, kind in kinds.items() if kind in _BLOCKS}
-        for block, gamma in blocks.items():
+        gammas: dict[nn.Module, float] = {}
+        for stage in network.modules():
+            blocks = [layer for layer in stage.children() if _is_one_of(layer, _RESIDUAL_BLOCKS)]
+            gammas |= dict.fromkeys(blocks if self.first else blocks[1:], 0.2)
+            gammas |= dict.fromkeys((layer for layer in stage.children() if _is_one_of(layer, _DENSE_LAYERS)), 0.5)
+        if self.required and not gammas and any(_is_one_of(layer, _RESIDUAL_BLOCKS) for layer in network.modules()):
+            raise CaromError("SGM spares each stage's first block, and this ResNet has no other. Use SGM(first=true).")
+        for block, gamma in gammas.items():
             # Only the branch passes through conv1.
             scale = ScaleGradient(gamma if self.gamma is None else self.gamma)
             block.conv1 = nn.Sequential(scale, block.get_submodule("conv1"))
-        return bool(blocks)
+        return bool(gammas)
 
 
 @dataclass(frozen=True)
@@ -81,33 +93,22 @@ class _WherePossible(Backward):
 
 @register
 @dataclass(frozen=True)
-class Smooth(_WherePossible):
-    """Give the later nn.ReLU layers the slope of a sigmoid. A model without any stays as it is."""
+class Soften(_WherePossible):
+    """Give the later nn.ReLU, nn.SiLU and nn.Hardswish layers, if there are any, the slope of a sigmoid."""
 
     width: float = argument(0.25, "width of the sigmoid, as a multiple of the input's root mean square", low=1e-6)
     share: float = argument(0.9, "share of those layers, counted from the last", high=1)
+    limit: float | None = argument(4.0, "largest width, as a multiple of the positive part's root mean square", 1e-6)
+    only_relu: bool = argument(False, "leave nn.SiLU and nn.Hardswish alone")
 
     def edit(self, network: nn.Module) -> bool:
-        return self._replace_slopes(network, (nn.ReLU,), None)
-
-    def _replace_slopes(self, network: nn.Module, kinds: tuple[type, ...], limit: float | None) -> bool:
+        kinds = (nn.ReLU,) if self.only_relu else (nn.ReLU, nn.SiLU, nn.Hardswish)
         layers = network.named_modules(remove_duplicate=False)
         found = [(name, layer) for name, layer in layers if name and type(layer) in kinds]
         for name, layer in found[len(found) - round(self.share * len(found)) :]:
             if not has_hooks(layer):
-                network.set_submodule(name, SigmoidSlope(layer, self.width, limit))
+                network.set_submodule(name, SigmoidSlope(layer, self.width, self.limit))
         return bool(found)
-
-
-@register
-@dataclass(frozen=True)
-class Soften(Smooth):
-    """Smooth for nn.ReLU, nn.SiLU and nn.Hardswish, with a narrower sigmoid in layers where few units are active."""
-
-    limit: float = argument(4.0, "largest width, as a multiple of the positive part's root mean square", low=1e-6)
-
-    def edit(self, network: nn.Module) -> bool:
-        return self._replace_slopes(network, (nn.ReLU, nn.SiLU, nn.Hardswish), self.limit)
 
 
 @register
@@ -119,6 +120,7 @@ class Damp(_WherePossible):
     attention: float = argument(0.3, "factor at attention maps", high=1)
 
     def edit(self, network: nn.Module) -> bool:
-        if found := any(isinstance(layer, nn.LayerNorm) for layer in network.modules()):
+        found = any(isinstance(layer, nn.LayerNorm) for layer in network.modules())
+        if found:
             network.forward = partial(Damping(self.norm, self.attention).around, network.forward)
         return found

@@ -21,13 +21,17 @@ def _nonzero(size: Tensor) -> Tensor:
     return size.clamp_min(torch.finfo(size.dtype).tiny)
 
 
+def _row_mean(tensor: Tensor) -> Tensor:
+    return tensor.mean(tuple(range(1, tensor.dim())), keepdim=True)
+
+
 def _rms(tensor: Tensor) -> Tensor:
-    return tensor.square().mean((1, 2, 3), keepdim=True).sqrt()
+    return _row_mean(tensor.square()).sqrt()
 
 
 def normalise(gradient: Tensor) -> Tensor:
     """n(g) = g / mean|g| for each image. A zero gradient stays zero."""
-    return gradient / _nonzero(gradient.abs().mean((1, 2, 3), keepdim=True))
+    return gradient / _nonzero(_row_mean(gradient.abs()))
 
 
 def unit(gradient: Tensor, norm: Norm) -> Tensor:

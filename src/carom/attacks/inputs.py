@@ -47,3 +47,12 @@ def checked_classes(classes: Classes, count: int, role: str) -> Tensor:
     if count and tensor.long().min() < 0:
         raise CaromError(f"The {role} include {int(tensor.min())}, but classes are numbered from 0.")
     return tensor.long().clone()
+
+
+def check_targets(labels: Tensor, targets: Tensor) -> None:
+    same = (labels == targets).nonzero()[:, 0].tolist()
+    if same:
+        raise CaromError(
+            f"The targets of images {same[:10]} are their own labels, so the attack would repair them. Leave those "
+            "images out, or give no targets for an untargeted attack."
+        )

@@ -1,61 +1,54 @@
-"""From a name such as NGI(k=3)-SI-TI-DIM to its parts."""
+"""From a name such as NGI(k=3)-SI-TI-DIM, or a list of parts, to a recipe."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from carom.attacks.backward import Backward
-from carom.attacks.estimators import neighbours, previous, reverse, smoothing  # noqa: F401  (they register parts)
-from carom.attacks.estimators.base import Estimator, Plain
-from carom.attacks.losses import CE, Loss
+from carom.attacks import builtin  # noqa: F401
+from carom.attacks.estimators.neighbours import VT
+from carom.attacks.losses import Loss
 from carom.attacks.part import PARTS, Part
 from carom.attacks.part import register as register  # Users take it from here, where the built-in names are taken.
-from carom.attacks.presets import ABLATIONS, PRESETS
-from carom.attacks.rules import adaptive, backtracking, future, repeat  # noqa: F401
-from carom.attacks.rules.base import Rule, Update, Wrapper
+from carom.attacks.presets import ABLATIONS, FORMER_NAMES, PRESETS
 from carom.attacks.rules.signed import MI, NI
-from carom.attacks.views import basic, blocks, integrated, mixing, operators, spectrum  # noqa: F401
-from carom.attacks.views.base import View
 from carom.errors import CaromError, suggest
-from carom.syntax import argument_fields, build, parse_call, split
+from carom.syntax import argument_fields, build, check_types, parse_call, spell, split
 
-PAIRS: dict[str, tuple[type[Part], type[Part]]] = {"VMI": (neighbours.VT, MI), "VNI": (neighbours.VT, NI)}
+PAIRS: dict[str, tuple[type[Part], type[Part]]] = {"VMI": (VT, MI), "VNI": (VT, NI)}
 MAX_PARTS = 32
 
-P = TypeVar("P", bound=Part)
+Description = str | Part | Sequence[str | Part]
+"""A name, a part, or a list of both."""
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """An attack's parts, sorted by job. Each tuple runs from the outside in."""
-
-    wrappers: tuple[Wrapper, ...]
-    rule: Rule
-    estimators: tuple[Estimator, ...]
-    views: tuple[View, ...]
-    backward: tuple[Backward, ...]
-    loss: Loss
-
-    def parts(self) -> tuple[Part, ...]:
-        return (*self.wrappers, self.rule, *self.estimators, *self.views, *self.backward, self.loss)
-
-    def assemble(self) -> Rule:
-        """Nest the parts into the one rule that the loop runs."""
-        source: Estimator | Plain = Plain(self.views)
-        for estimator in reversed(self.estimators):
-            source = replace(estimator, base=source)
-        rule = replace(self.rule, base=source) if isinstance(self.rule, Update) else self.rule
-        for wrapper in reversed(self.wrappers):
-            rule = replace(wrapper, base=rule)
-        return rule
-
-    def __str__(self) -> str:
-        return "-".join(map(str, self.parts()))
+class Named(NamedTuple):
+    part: Part
+    replaceable: bool = False
+    """True for a preset's loss, which gives way to any other."""
 
 
-def read_parts(name: str) -> list[Part]:
-    """The parts that a name spells out, in its order."""
+def name_of(description: Description) -> str:
+    """The name as typed. A part shows only the arguments that differ from its defaults."""
+    pieces = [description] if isinstance(description, str | Part) else description
+    return "-".join(piece if isinstance(piece, str) else spell(piece.name, piece, briefly=True) for piece in pieces)
+
+
+def read_parts(description: Description) -> list[Named]:
+    """The parts that it spells out, in its order."""
+    if isinstance(description, str):
+        return _read_name(description)
+    if isinstance(description, Part):
+        if type(description).__module__.startswith("carom."):
+            check_types(description.name, description)
+        return [Named(description)]
+    if isinstance(description, type) and issubclass(description, Part):
+        raise CaromError(f"{description.__name__} is a class. Give a part, as in {description.__name__}().")
+    if not isinstance(description, list | tuple) or not 1 <= len(description) <= MAX_PARTS:
+        raise CaromError(f"An attack is a name or a list of 1 to {MAX_PARTS} parts, not {description!r:.80}.")
+    return [named for piece in description for named in read_parts(piece)]
+
+
+def _read_name(name: str) -> list[Named]:
     name = re.sub(r"\s*\(ours\)\s*$", "", name.strip(), flags=re.IGNORECASE).replace("–", "-").replace("‑", "-")
     labels = {"".join(label.lower().split()): meaning for label, meaning in ABLATIONS.items()}
     words = split(labels.get("".join(name.lower().split()), name), "-")
@@ -66,9 +59,9 @@ def read_parts(name: str) -> list[Part]:
     calls = [parse_call(word) for word in words]
     if len(calls) > 1 and calls[-1][0].lower() == "fgsm":
         # Papers hang the arguments of a whole name on its last word: MI-FGSM(mu=0.9).
-        (word, arguments), (_, trailing) = calls[-2:]
-        calls[-2:] = [(word, arguments | trailing)]
-    parts: list[Part] = []
+        _, trailing = calls.pop()
+        calls[-1][1].update(trailing)
+    parts: list[Named] = []
     while calls:
         word, arguments = calls.pop(0)
         if calls and not arguments and f"{word}-{calls[0][0]}".lower() in PARTS:
@@ -78,10 +71,10 @@ def read_parts(name: str) -> list[Part]:
     return parts
 
 
-def _expand(word: str, arguments: dict[str, str]) -> Iterator[Part]:
+def _expand(word: str, arguments: dict[str, str]) -> Iterator[Named]:
     if word.lower() in PARTS:
         part = PARTS[word.lower()]
-        yield build(part, part.name, arguments)
+        yield Named(build(part, part.name, arguments))
     elif word.upper() in PAIRS:
         estimator, rule = PAIRS[word.upper()]
         own = {field.name for field in argument_fields(rule)}
@@ -89,41 +82,15 @@ def _expand(word: str, arguments: dict[str, str]) -> Iterator[Part]:
         for key in arguments.keys() - own - theirs:
             known = sorted(own | theirs)
             raise CaromError(f"{word} has no argument {key!r}.{suggest(key, known)} It takes {', '.join(known)}.")
-        yield build(estimator, word, {key: value for key, value in arguments.items() if key in theirs})
-        yield build(rule, word, {key: value for key, value in arguments.items() if key in own})
+        yield Named(build(estimator, word, {key: value for key, value in arguments.items() if key in theirs}))
+        yield Named(build(rule, word, {key: value for key, value in arguments.items() if key in own}))
     elif word.lower() in PRESETS:
         if arguments:
             raise CaromError(f"The preset {word} takes no arguments. Edit what it stands for: {PRESETS[word.lower()]}")
-        yield from read_parts(PRESETS[word.lower()])
+        yield from (Named(part, isinstance(part, Loss)) for part, _ in _read_name(PRESETS[word.lower()]))
+    elif word.lower() in FORMER_NAMES:
+        name, settled = FORMER_NAMES[word.lower()]
+        yield from _expand(name, settled | arguments)
     else:
         known = [*(name for part in PARTS.values() for name in (part.name, *part.aliases)), *PAIRS, *PRESETS]
         raise CaromError(f"No attack part is called {word!r}.{suggest(word, known)} See `carom list`.")
-
-
-def _job(part: Part) -> object:
-    """Two parts with the same job cannot share an attack. Wrappers can nest freely."""
-    if isinstance(part, Wrapper):
-        return object()
-    return "update rule" if isinstance(part, Rule) else "loss" if isinstance(part, Loss) else type(part)
-
-
-def arrange(typed: list[Part]) -> Recipe:
-    """Sort parts into the order in which they act, and add the ones that are understood."""
-    by_job: dict[object, Part] = {}
-    for part in typed:
-        job = _job(part)
-        holder = by_job.setdefault(job, part)
-        if isinstance(job, str) and holder != part:
-            raise CaromError(f"An attack has one {job}, but this has both {holder} and {part}. Keep one.")
-        if not isinstance(job, str) and holder is not part:
-            raise CaromError(f"{part.name} is named twice. Name it once, and set its arguments to get more of it.")
-    for implied in (*(each for part in typed for each in part.implies()), MI(), CE()):
-        by_job.setdefault(_job(implied), implied)
-
-    def of(kind: type[P]) -> tuple[P, ...]:
-        return tuple(sorted((part for part in by_job.values() if isinstance(part, kind)), key=lambda part: part.stage))
-
-    rule = next(rule for rule in of(Rule) if not isinstance(rule, Wrapper))
-    if not isinstance(rule, Update) and len(typed) > 1:
-        raise CaromError(f"{rule.name} takes no gradient estimate, so it cannot be combined with other parts.")
-    return Recipe(of(Wrapper), rule, of(Estimator), of(View), of(Backward), of(Loss)[0])

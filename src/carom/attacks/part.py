@@ -1,14 +1,27 @@
 """What all parts of an attack share, and the registry that gives them names."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from torch import Tensor
 
 from carom.errors import CaromError
+from carom.sites.site import Site
+from carom.sites.survey import Survey
 from carom.syntax import argument, check_ranges, spell
+
+if TYPE_CHECKING:
+    from carom.attacks.context import Context
 
 MAX_COST = 100_000
 """The most gradients that an attack may spend on one image."""
+
+INSIDE = 90
+"""The stage of estimators that work inside the network. They come last, just before the views."""
+
+LAYER = "a layer's name, or a depth such as 40%"
 
 
 def count(default: int, meaning: str, low: int = 1) -> Any:
@@ -26,6 +39,10 @@ class Part:
     stage: ClassVar[int] = 50
     """Views and estimators act in rising order of stage, and as typed within a stage."""
     default_steps: ClassVar[int | None] = None
+    stops_early: ClassVar[bool] = False
+    """Whether it may spend less than its cost."""
+    tied_to_positions: ClassVar[bool] = False
+    """Whether it compares a layer with the clean image's, position by position."""
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
@@ -36,6 +53,35 @@ class Part:
 
     def __str__(self) -> str:
         return spell(self.name, self)
+
+    @property
+    def moves_pixels(self) -> bool:
+        """Whether the model sees pixels in other places than they have in x."""
+        return False
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """The layers whose features its objective reads: its argument `layer`, if it has one."""
+        return (self.layer,) if hasattr(self, "layer") else ()
+
+    @property
+    def has_sites(self) -> bool:
+        return bool(self.layers) or type(self).sites is not Part.sites
+
+    def sites(self, survey: Survey) -> Sequence[Site]:
+        """Every site that it will read or edit. The engine puts a tap at each before it tunes the model."""
+        return [site for layer in self.layers for site in survey.find(layer)]
+
+    def prepare(self, clean: Tensor, context: "Context") -> Any:
+        """Work done once from the clean images: a tensor with one row for each, or a tuple or dict of such tensors.
+
+        Like draws it is not state, so NGI's branches and LFF's roll-outs share it.
+        """
+        return None
+
+    def set_up_cost(self, steps: int) -> int:
+        """The gradients that `prepare` takes for each image, in an attack of this many steps."""
+        return 0
 
     def implies(self) -> tuple["Part", ...]:
         """Parts that the method includes, unless the name brings its own."""
@@ -53,9 +99,7 @@ P = TypeVar("P", bound=type[Part])
 def register(part: P) -> P:
     """Class decorator that makes a part usable in attack names, under its class name."""
     if not (isinstance(part, type) and issubclass(part, Part) and "__dataclass_fields__" in vars(part)):
-        raise CaromError(
-            "Put @carom.register above @dataclass(frozen=True), on a subclass of View, Estimator or Update."
-        )
+        raise CaromError("Put @carom.register above @dataclass(frozen=True), on a part such as a carom.View.")
     for name in (part.name, *part.aliases):
         if not re.fullmatch(r"[\w+]+(-[\w+]+)?", name):
             raise CaromError(f"{name!r} cannot be a part's name: use letters and digits.")

@@ -1,4 +1,4 @@
-"""From real-valued perturbations to the 8 bits of a file."""
+"""From real-valued perturbations to the caller's dtype, or to the 8 bits of a file, within the budget."""
 
 import math
 
@@ -11,6 +11,22 @@ from carom.attacks.budget import Norm
 def grey_levels(eps: float) -> float:
     """The budget in grey levels. The slack is for 16/255 that was rounded to just under 16 levels."""
     return eps * 255 * (1 + 1e-6)
+
+
+def narrow(adversarial: Tensor, clean: Tensor) -> Tensor:
+    """Cast to the caller's dtype, rounding towards the clean image so that the budget survives."""
+    adversarial = adversarial.to(clean.device)
+    if adversarial.dtype == clean.dtype:
+        return adversarial
+    rounded = adversarial.to(clean.dtype)
+    overshoots = (rounded.to(adversarial.dtype) - clean).abs() > (adversarial - clean).abs()
+    return torch.where(overshoots, rounded.nextafter(clean), rounded)
+
+
+def whole_levels(eps: float) -> float:
+    """An L∞ budget such as 0.0078 is 2/255 with its digits cut. Rounded down, it would be half of that."""
+    levels = round(eps * 255)
+    return levels / 255 if 0 < levels - grey_levels(eps) < 0.025 else eps
 
 
 def quantise(clean: Tensor, adversarial: Tensor, eps: float, norm: Norm) -> Tensor:

@@ -2,25 +2,12 @@
 
 import json
 import sys
-from pathlib import Path
-from typing import TypedDict
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-STORED = Path(__file__).with_name("catalogue.json")
-
-
-class Entry(TypedDict):
-    name: str
-    summary: str
-    arguments: dict[str, str]
-    cost: int | None
-    paper: str
-
-
-Catalogue = dict[str, list[Entry]]
+from carom.cli.entries import STORED, Catalogue
 
 
 def _catalogue() -> Catalogue:

@@ -1,13 +1,14 @@
 """A classifier behind a chain of defences."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from carom.defences.base import Defence, Stage
-from carom.draws import Draws
+from carom.defences.base import Defence, RandomDefence, Stage
+from carom.draws import Draws, defence_draws
 from carom.errors import CaromError
 from carom.models.inspect import input_size
 
@@ -27,6 +28,15 @@ class Defended(nn.Module):
         """Every defence with all its arguments."""
         return "+".join(map(str, self.defences))
 
+    @property
+    def random(self) -> bool:
+        return any(isinstance(defence, RandomDefence) for defence in self.defences)
+
+    @property
+    def samples(self) -> int:
+        """How many draws it averages as a surrogate, each with a gradient of its own."""
+        return math.prod(defence.samples for defence in self.defences if isinstance(defence, RandomDefence))
+
     def forward(self, images: Tensor) -> Tensor:
         if images.ndim != 4 or not images.is_floating_point():
             raise CaromError(f"Give float NCHW images in [0,1], not {images.dtype} of shape {tuple(images.shape)}.")
@@ -34,7 +44,7 @@ class Defended(nn.Module):
             return self.model(images)
         # A victim keeps no graph, which would grow with the number of draws.
         with torch.set_grad_enabled(images.requires_grad and torch.is_grad_enabled()):
-            return self._classify(0, images, Draws.of(images, 0))
+            return self._classify(0, images, defence_draws(images))
 
     def _classify(self, position: int, images: Tensor, draws: Draws) -> Tensor:
         if position == len(self.defences):

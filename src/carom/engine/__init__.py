@@ -1,1 +1,1 @@
-"""The only code that calls a surrogate. Precision, memory layout and chunk size live here."""
+"""The only code that calls a model. It answers queries on a tuned copy, which it checks against the user's module."""

@@ -1,4 +1,4 @@
-"""Noticing that a model has changed since it was tuned."""
+"""Noticing that a model's contents have changed since it was tuned."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -40,7 +40,8 @@ def fingerprint(model: nn.Module) -> list[object]:
     for module in model.modules():
         facts.append(type(module))
         if isinstance(module, torch.jit.ScriptModule):
-            return [object()]  # Its attributes cannot be listed, so it counts as changed every time.
+            facts += [id(module), *_facts(list(module.state_dict().values()), set())]
+            continue
         for name, value in vars(module).items():
             if name == "_modules":
                 facts.append(tuple(value.keys()))

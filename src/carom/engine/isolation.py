@@ -114,10 +114,15 @@ def _contents(container: dict[Any, Any] | list[Any]) -> list[int]:
 
 @contextmanager
 def preserved(model: nn.Module, weights: bool = False) -> Iterator[None]:
-    """Hold a model in eval mode, and afterwards undo what its calls did to it."""
+    """Hold a model frozen and in eval mode, and afterwards undo what its calls did to it."""
+    trainable = [weight for weight in model.parameters() if weight.requires_grad and not weight.is_inference()]
     with evaluating(model):
         snapshot = Snapshot(model, weights)
         try:
+            for weight in trainable:
+                weight.requires_grad = False
             yield
         finally:
+            for weight in trainable:
+                weight.requires_grad = True
             snapshot.restore()

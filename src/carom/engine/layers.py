@@ -1,4 +1,4 @@
-"""Layers with a changed backward pass. The tracer keeps them whole."""
+"""Layers with a changed backward pass."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+
+from carom.sites.attention import Interceptor, is_attention_softmax
 
 
 class _Scale(torch.autograd.Function):
@@ -52,27 +53,24 @@ class ForwardNorm(nn.Module):
         return _Unscaled.apply(x, self.norm)
 
 
-class Damping(TorchFunctionMode):
+class Damping(Interceptor):
     """Scales the gradient through layer norms and attention weights, whichever module computes them."""
 
     def __init__(self, norm: float, attention: float) -> None:
         super().__init__()
-        self.norm, self.attention = norm, attention
+        self.norm = norm
+        self.attention = attention
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, factors = getattr(func, "__name__", ""), []
-        if name == "layer_norm":
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        factors = []
+        if function in (nn.functional.layer_norm, torch.layer_norm):
             factors = [self.norm]
-        elif name == "scaled_dot_product_attention":
+        elif function is nn.functional.scaled_dot_product_attention:
             factors = [self.attention] * 2  # The queries and the keys.
-        elif name == "softmax" and args and args[0].dim() > 2:
+        elif is_attention_softmax(function, args):
             factors = [self.attention]
         scaled = [_Scale.apply(x, factor) for x, factor in zip(args, factors, strict=False)]
-        return func(*scaled, *args[len(scaled) :], **(kwargs or {}))
-
-    def around(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self:
-            return forward(*args, **kwargs)
+        return function(*scaled, *args[len(scaled) :], **kwargs)
 
 
 def _length(x: Tensor) -> Tensor:
@@ -85,14 +83,15 @@ class _SigmoidSlope(torch.autograd.Function):
         length = _length(x)
         if layer.limit is not None:
             length = length.minimum(_length(x.relu()) * (layer.limit / layer.width))
-        ctx.save_for_backward((x * (math.sqrt(x[0].numel()) / layer.width / length)).sigmoid_())
-        if (y := layer.activation(x)) is x:
+        ctx.save_for_backward((x * (math.sqrt(x.shape[1:].numel()) / layer.width / length)).sigmoid_())
+        y = layer.activation(x)
+        if y is x:
             ctx.mark_dirty(x)
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.saved_tensors[0].mul_(gradient), None  # The engine goes back only once.
+        return ctx.saved_tensors[0] * gradient, None
 
 
 class SigmoidSlope(nn.Module):
@@ -103,7 +102,10 @@ class SigmoidSlope(nn.Module):
 
     def __init__(self, activation: nn.Module, width: float, limit: float | None) -> None:
         super().__init__()
-        self.activation, self.width, self.limit = activation, width, limit
+        self.activation = activation
+        self.width = width
+        self.limit = limit
 
     def forward(self, x: Tensor) -> Tensor:
-        return _SigmoidSlope.apply(x, self)
+        # With fewer axes there is no row of values for each image to take a width from.
+        return _SigmoidSlope.apply(x, self) if x.dim() > 1 else self.activation(x)

@@ -1,9 +1,7 @@
 """The user's model, called plainly. It gives every verdict, and whatever runs in its place is checked against it."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 import torch
@@ -14,8 +12,8 @@ from carom.engine.copying import private_copy
 from carom.engine.hardware import is_out_of_memory
 from carom.engine.isolation import Snapshot, generator_states, isolated, preserved, seeded
 from carom.errors import CaromError, describe
-from carom.models.inspect import evaluating, switches_itself, wrapped
-from carom.models.model import Model
+from carom.models.inspect import switches_itself
+from carom.sites.members import classifiers
 
 _log = logging.getLogger(__name__)
 
@@ -37,16 +35,12 @@ class Habits:
     """An image's logits depend slightly on the others in the batch, so it is shown one image at a time."""
     fails_alone: bool = False
     """It cannot take a batch of one, as after a careless `squeeze`, so it is shown that image twice."""
+    needs_autograd: bool = False
+    """It runs only with gradients on, since it uses them itself."""
+    classes: int = field(default=0, compare=False)
 
     def __or__(self, other: "Habits") -> "Habits":
-        return Habits(**{name: value or getattr(other, name) for name, value in vars(self).items()})
-
-
-def classifiers(model: nn.Module) -> list[nn.Module]:
-    """The classifiers inside any ensembles and defences, each with its own preprocessing."""
-    if isinstance(model, Model) or not wrapped(model):
-        return [model]
-    return [classifier for inner in wrapped(model) for classifier in classifiers(inner)]
+        return Habits(**{name: max(value, getattr(other, name)) for name, value in vars(self).items()})
 
 
 def home_of(model: nn.Module) -> torch.device:
@@ -59,9 +53,31 @@ def dtype_of(model: nn.Module) -> torch.dtype | None:
 
 
 def inputs_for(model: nn.Module, images: Tensor, device: torch.device) -> Tensor:
-    """A copy of the images, since some models work in place, in at least fp32."""
+    """A copy of the images, in at least fp32."""
     wide = torch.float64 in (images.dtype, dtype_of(model)) and device.type != "mps"
     return images.to(device, torch.float64 if wide else torch.float32, copy=True).contiguous()
+
+
+def _forward(model: nn.Module, images: Tensor, device: torch.device, autograd: bool) -> Tensor:
+    with torch.set_grad_enabled(autograd):
+        return model(inputs_for(model, images, device).requires_grad_(autograd).clone()).detach().clone()
+
+
+class _Trial:
+    """Calls a model whose habits are not known yet, and notes and undoes what each call changes."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.autograd = False
+        self.changed: list[object] = []
+        self._model = model
+        self._device = device
+        self._snapshot = Snapshot(model, weights=True)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        try:
+            return _forward(self._model, images, self._device, self.autograd)
+        finally:
+            self.changed += self._snapshot.restore()
 
 
 class Reference:
@@ -83,7 +99,9 @@ class Reference:
         self.device = home_of(model)
         self.notes: list[str] = []
         # A model's own `train` method may do more than set flags, so only a copy can be switched.
-        self.model = self._switched(model) if switches_itself(model) else model
+        # And autograd cannot use weights that were made in inference mode.
+        needs_copy = switches_itself(model) or any(weight.is_inference() for weight in model.parameters())
+        self.model = self._copied(model) if needs_copy else model
         self.habits = habits or self._measure(images)
         if device is not None and torch.empty(0, device=device).device != self.device:
             self._move(images[:2], device)
@@ -98,37 +116,32 @@ class Reference:
 
     def logits(self, images: Tensor, seed: int = 0) -> Tensor:
         """The logits, on the CPU. `seed` decides the draws of a model that takes them from the global generators."""
-        with self._calling(self.device, seed):
+        with isolated(self.device, seed):
             batches = images.split(1) if self.habits.mixes else [images]
             return torch.cat([self._call(self.model, batch, self.device) for batch in batches])
 
     def undefended(self, images: Tensor) -> Tensor:
         """The logits of all its classifiers, stacked: a cheap sign of what the model does today."""
-        with self._calling(self.device, 0):
+        with isolated(self.device, 0):
             return torch.cat([self._call(each, images, self.device).flatten() for each in classifiers(self.model)])
-
-    @contextmanager
-    def _calling(self, device: torch.device, seed: int) -> Iterator[None]:
-        with isolated(device, seed), torch.no_grad():
-            yield
 
     def _call(self, model: nn.Module, images: Tensor, device: torch.device) -> Tensor:
         batch = images.repeat(2, 1, 1, 1) if len(images) == 1 and self.habits.fails_alone else images
         with preserved(model, self.habits.learns):
-            return model(inputs_for(model, batch, device))[: len(images)].cpu()
+            return _forward(model, batch, device, self.habits.needs_autograd)[: len(images)].cpu()
 
     def _note(self, text: str) -> None:
         _log.info("%s", text)
         self.notes.append(text)
 
-    def _switched(self, model: nn.Module) -> nn.Module:
+    def _copied(self, model: nn.Module) -> nn.Module:
         try:
             with torch.inference_mode(False):
                 return private_copy(model, self.device)
         except Exception as error:
             raise CaromError(
-                f"{self.name} is in training mode, has its own train method, and cannot be copied "
-                f"({describe(error)}). Call its eval method first."
+                f"{self.name} has its own train method or was made in inference mode, and cannot be copied "
+                f"({describe(error)}). Make it outside inference mode, and call its eval method first."
             ) from error
 
     def _measure(self, images: Tensor) -> Habits:
@@ -136,44 +149,31 @@ class Reference:
         habits = Habits()
         # Defences are carom's own code, and can take minutes an image.
         for classifier in classifiers(self.model):
-            with self._calling(self.device, 0), evaluating(classifier):
+            with isolated(self.device, 0), preserved(classifier):
                 habits |= self._habits_of(classifier, pair)
         if habits.mixes:
             self._note(f"{self.name} depends slightly on the other images in a batch, so it sees one at a time.")
         return habits
 
     def _habits_of(self, model: nn.Module, pair: Tensor) -> Habits:
-        snapshot = Snapshot(model, weights=True)
-        changed: list[object] = []
-
-        def call(images: Tensor) -> Tensor:
-            try:
-                return model(inputs_for(model, images, self.device)).clone()
-            finally:
-                changed.extend(snapshot.restore())
-
-        def varies(seed: int) -> bool:
-            with seeded(self.device, seed):
-                return logit_error(call(pair), together) > 1e-6
-
+        trial = _Trial(model, self.device)
         before = generator_states(self.device)
-        try:
-            together = call(pair)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            shape = "×".join(map(str, pair.shape[1:]))
-            raise CaromError(f"{self.name} fails on a batch of 2 images of {shape}. {describe(error)}") from error
+        together = self._first_call(trial, pair)
         draws = generator_states(self.device) != before
         fails_alone = False
         try:
-            alone = call(pair[:1])
+            alone = trial(pair[:1])
         except Exception as error:
             _log.info("%s fails on a batch of one (%s), so a lone image is shown twice.", self.name, describe(error))
             fails_alone = True
-            alone = call(pair[[0, 0]])[:1]
+            alone = trial(pair[[0, 0]])[:1]
         batch_effect = logit_error(torch.cat([alone, together[1:]]), together)
         differs = batch_effect > max(_ROUNDING, 8 * torch.finfo(together.dtype).eps)
+
+        def varies(seed: int) -> bool:
+            with seeded(self.device, seed):
+                return logit_error(trial(pair), together) > 1e-5
+
         is_random = (draws or differs) and any(map(varies, range(1, _SEEDS if draws else 3)))
         if batch_effect > _SLIGHT and not is_random:
             raise CaromError(
@@ -181,12 +181,35 @@ class Reference:
                 "statistics, so its verdict would depend on the batch. Remove that dependence or, to measure it on "
                 "each image alone, write carom.Model(module, batch=1) or MODEL(batch=1)."
             )
-        learns = any(isinstance(each, nn.Parameter) for each in changed)
-        return Habits(is_random, bool(changed), learns, differs and not is_random, fails_alone)
+        return Habits(
+            random=is_random,
+            stateful=bool(trial.changed),
+            learns=any(isinstance(each, nn.Parameter) for each in trial.changed),
+            mixes=differs and not is_random,
+            fails_alone=fails_alone,
+            needs_autograd=trial.autograd,
+            classes=together.shape[-1],
+        )
+
+    def _first_call(self, trial: _Trial, pair: Tensor) -> Tensor:
+        errors = []
+        for autograd in (False, True):
+            trial.autograd = autograd
+            try:
+                return trial(pair)
+            except Exception as error:
+                if is_out_of_memory(error) or isinstance(error, CaromError):
+                    raise
+                errors.append(error)
+        shape = "×".join(map(str, pair.shape[1:]))
+        raise CaromError(
+            f"{self.name} fails on a batch of 2 images of {shape}. {describe(errors[0])} If it needs another size or "
+            "other channels, give them as in MODEL(size=32,channels=1)."
+        ) from errors[0]
 
     def _move(self, images: Tensor, device: torch.device) -> None:
         try:
-            with self._calling(device, 0):
+            with isolated(device, 0):
                 moved = private_copy(self.model, device)
                 for theirs, ours in zip(classifiers(self.model), classifiers(moved), strict=True):
                     error = logit_error(self._call(ours, images, device), self._call(theirs, images, self.device))

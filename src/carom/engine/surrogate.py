@@ -1,65 +1,93 @@
 """A model in the form that the engine runs it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from carom.engine.hardware import HALF
+from carom.engine.isolation import preserved
+from carom.engine.reference import Habits, dtype_of
 from carom.errors import CaromError
+from carom.models.ensemble import Ensemble
+from carom.sites.survey import Survey
+from carom.sites.taps import Tap
 
 _FP16_GAIN = 256  # Lifts the early layers' gradients out of fp16's subnormal range.
 _INT8_GAIN = 2**30  # Rounding to int8 adds 1e-8 to the range of each row.
-_NO_GRADIENT = (
-    "The surrogate is not differentiable: no gradient leads from its logits to the images. Remove any no_grad, "
-    "detach or NumPy step from it, or use it as a victim."
-)
 
 
 @dataclass
 class Surrogate:
+    """It starts as the user's module or a plain copy of it, and tuning passes then change it in place."""
+
     model: nn.Module
     device: torch.device
-    dtype: torch.dtype | None
-    """The model's own, if it has weights."""
+    habits: Habits
     chunk: int
+    """How many rows go through the model together."""
     precision: str = "full"
     channels_last: bool = False
-    graphs: Sequence[nn.Module] = ()
-    """The fused graphs that run in place of the model's own layers."""
+    graphs: list[fx.GraphModule] = field(default_factory=list)
+    """The traced graphs that run in place of the model's own layers."""
     mode: Callable[[], AbstractContextManager[object]] = nullcontext
     """What the forward pass runs under."""
-    pairs: bool = False
-    """Whether the model fails on a batch of one, as it does after a careless `squeeze`."""
+    survey: Survey | None = None
+    """The model's sites, where the attack has a part that works at one."""
+    taps: Sequence[Tap] = ()
+    """The taps that its parts need."""
+    traced_taps: set[Tap] = field(default_factory=set)
+    """Those of them that are nodes of `graphs`."""
+    no_gradient: str | None = None
+    """Why the model gives no gradient, if it gives none."""
+    tuning: tuple[str, ...] = ()
+    """The passes that made it."""
+    notes: tuple[str, ...] = ()
+    """What was tried and dropped, and why."""
+
+    def __post_init__(self) -> None:
+        self.dtype = dtype_of(self.model)
+        # cuDNN has no backward pass for a recurrent layer in eval mode.
+        self._without_cudnn = any(isinstance(layer, nn.RNNBase) for layer in self.model.modules())
+
+    @property
+    def gain(self) -> float:
+        """By how much to enlarge gradients on their way back, so that a low precision keeps them."""
+        if self.precision == "int8":
+            return _INT8_GAIN
+        return _FP16_GAIN if self.precision == "fp16" or self.dtype == torch.float16 else 1
 
     def working_dtype(self, images: torch.dtype) -> torch.dtype:
         """The dtype of the perturbation and the momentum: at least fp32."""
         wide = torch.float64 in (images, self.dtype) and self.device.type != "mps"
         return torch.float64 if wide else torch.float32
 
-    def run(self, images: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """The logits, and a function that carries a gradient at them back to the images."""
+    @contextmanager
+    def one_pass(self) -> Iterator[None]:
+        """Around a forward pass and its backward pass. A model that keeps state starts each one alike."""
+        with ExitStack() as stack:
+            if self.habits.stateful:
+                stack.enter_context(preserved(self.model, self.habits.learns))
+            if self._without_cudnn:
+                stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+                torch.backends.cudnn.enabled = False
+            yield
+
+    def forward(self, inputs: Tensor, members: Tensor | None = None) -> Tensor:
+        """The logits. `members` weighs an ensemble's members for each row, and all rows skip the same ones."""
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        inputs = images.detach().requires_grad_()
-        with torch.autocast(self.device.type, HALF.get(self.precision), enabled=self.precision in HALF), self.mode():
-            batch = inputs.expand(2, -1, -1, -1) if self.pairs and len(inputs) == 1 else inputs
-            try:
-                # A copy, as some models work in place.
-                logits = self.model(batch.clone(memory_format=layout))[: len(inputs)]
-            except RuntimeError as error:
-                if "numpy()" not in str(error):
-                    raise
-                raise CaromError(_NO_GRADIENT) from error
-
-        def pull_back(slope: Tensor) -> Tensor:
-            gain = _FP16_GAIN if logits.dtype == torch.float16 else _INT8_GAIN if self.precision == "int8" else 1
-            gradient = None
-            if logits.requires_grad:
-                (gradient,) = torch.autograd.grad(logits, inputs, (slope * gain).to(logits.dtype), allow_unused=True)
-            if gradient is None:
-                raise CaromError(_NO_GRADIENT)
-            return gradient if gain == 1 else gradient / gain
-
-        return logits, pull_back
+        half = torch.autocast(self.device.type, HALF[self.precision]) if self.precision in HALF else nullcontext()
+        with half, self.mode():
+            # Each model gets a copy, as some work in place.
+            if members is None:
+                return self.model(inputs.clone(memory_format=layout))
+            if not isinstance(self.model, Ensemble):
+                raise CaromError("A part weighs an ensemble's members, and the surrogate is not an ensemble.")
+            weighted = [
+                weights[:, None].to(inputs.device) * member(inputs.clone(memory_format=layout))
+                for member, weights in zip(self.model.members, members.T, strict=True)
+                if weights[0]
+            ]
+            return torch.stack(weighted).sum(0)

@@ -37,21 +37,24 @@ def watching(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
 
 def leading(reached: dict[str, list[Tensor]]) -> dict[str, int]:
     """The layers where only the class token, and perhaps a distillation token, got a gradient, and how many did."""
-    single = {name: calls[0] for name, calls in reached.items() if len(calls) == 1 and calls[0].dim() == 1}
-    first = {name: tokens for name, tokens in single.items() if len(tokens) > 2 and tokens[0] and not tokens[2:].any()}
-    return {name: int(tokens.sum()) for name, tokens in first.items()}
+    counts = {}
+    for name, (tokens, *later_calls) in reached.items():
+        is_sequence = not later_calls and tokens.dim() == 1 and len(tokens) > 2
+        if is_sequence and tokens[0] and not tokens[2:].any():
+            counts[name] = int(tokens.sum())
+    return counts
 
 
 @contextmanager
-def spoiling(model: nn.Module, counts: dict[str, int]) -> Iterator[None]:
+def noise_on_the_others(model: nn.Module, counts: dict[str, int]) -> Iterator[None]:
     """Add loud noise to the other tokens. A zero gradient can be chance: they are unread if this changes nothing."""
 
-    def spoil(name: str, _layer: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+    def add_noise(name: str, _layer: nn.Module, _inputs: object, output: Tensor) -> Tensor:
         noise = 100 * torch.randn_like(output)
         noise[:, : counts[name]] = 0
         return output + noise
 
-    with _hooked(model, list(counts), spoil):
+    with _hooked(model, list(counts), add_noise):
         yield
 
 

@@ -1,20 +1,19 @@
-"""Finding the parts of a model that can be turned into graphs without changing what they do."""
+"""Turning the library code in a model into graphs. The user's own code is never traced: it keeps running as Python."""
 
 import inspect
-from collections.abc import Iterator
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
-from carom.engine import layers
+from carom.errors import describe
+from carom.sites.taps import Tap, tapped
+
+_log = logging.getLogger(__name__)
 
 _LIBRARIES = ("torch", "timm", "torchvision", "transformers")
-_TORCH_WORDS = frozenset({"torch", "nn", "F", "functional", *dir(torch), *dir(nn.functional), *dir(Tensor)})
-
-
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return type(module).__module__ == layers.__name__ or super().is_leaf_module(module, name)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -26,46 +25,75 @@ def is_plain(module: nn.Module) -> bool:
     return not has_hooks(module) and "forward" not in vars(module)
 
 
-def _speaks_only_torch(module: nn.Module) -> bool:
-    """Whether tracing is sure to capture all of its forward pass: it logs, counts and reads nothing outside."""
-    if not is_plain(module):
-        return False
-    home = getattr(type(module).forward, "__module__", "")
-    if home.partition(".")[0] in _LIBRARIES or home == layers.__name__:
-        return True
-    code = getattr(type(module).forward, "__code__", None)
-    if code is None or code.co_freevars or any(map(inspect.iscode, code.co_consts)):
-        return False
-    words = set(code.co_names) - {*module._modules, *module._parameters, *module._buffers}
-    return words <= _TORCH_WORDS and not any(word in vars(module) or word in vars(type(module)) for word in words)
+def _holds(module: nn.Module, kinds: tuple[type, ...]) -> bool:
+    return any(type(layer) in kinds for layer in module.modules() if layer is not module)
+
+
+def _opens(module: nn.Module) -> bool:
+    """Whether to trace through it. Any other module is one node of the graph, and is called as it is."""
+    home = getattr(type(module).forward, "__module__", "") or ""
+    worthwhile = type(module) is nn.Sequential or _holds(module, (nn.Conv2d, nn.BatchNorm2d))
+    return worthwhile and is_plain(module) and home.partition(".")[0] in _LIBRARIES
+
+
+class _Tracer(fx.Tracer):
+    """Records a node for each tap that it passes."""
+
+    def __init__(self, taps: dict[nn.Module, list[Tap]]) -> None:
+        super().__init__()
+        self.taps = taps
+        self.passed: set[Tap] = set()
+
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        return not _opens(module)
+
+    def call_module(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if args:
+            args = (self._through(args[0], module, "input"), *args[1:])
+        return self._through(super().call_module(module, forward, args, kwargs), module, "output")
+
+    def _through(self, values: Any, module: nn.Module, point: str) -> Any:
+        for tap in self.taps.get(module, ()):
+            if tap[1] == point:
+                self.passed.add(tap)
+                values = self.create_proxy("call_function", tapped, (values, *tap), {})
+        return values
 
 
 def _split_norm_acts(model: nn.Module) -> None:
     """timm's BatchNormAct2d becomes the plain layers that it stands for."""
     for name, layer in list(model.named_modules(remove_duplicate=False)):
-        if type(layer).__name__ == "BatchNormAct2d" and type(layer).__module__.startswith("timm."):
+        if f"{type(layer).__module__}.{type(layer).__name__}" == "timm.layers.norm_act.BatchNormAct2d" and is_plain(
+            layer
+        ):
             norm = nn.BatchNorm2d(layer.num_features, layer.eps).eval()
-            norm._parameters, norm._buffers = layer._parameters, layer._buffers
-            if not has_hooks(layer):
-                model.set_submodule(name, nn.Sequential(norm, layer.drop, layer.act))
+            norm._parameters = layer._parameters
+            norm._buffers = layer._buffers
+            model.set_submodule(name, nn.Sequential(OrderedDict(norm=norm, drop=layer.drop, act=layer.act)))
 
 
-def traced_parts(model: nn.Module) -> Iterator[tuple[nn.Module, fx.GraphModule]]:
-    """The largest submodules that hold convolutions and can be traced, each with its graph. Edits `model`."""
+def trace(model: nn.Module, taps: Sequence[Tap]) -> Iterator[tuple[nn.Module, fx.GraphModule, set[Tap]]]:
+    """The largest submodules with convolutions that can be traced, each with its graph and the taps in that graph."""
     _split_norm_acts(model)
-    pending, seen = [model], set()
+    by_layer: dict[nn.Module, list[Tap]] = {}
+    for tap in taps:
+        by_layer.setdefault(model.get_submodule(tap[0]), []).append(tap)
+    pending = [model]
+    seen = set()
     while pending:
         module = pending.pop()
-        inside = list(module.modules())
-        if module in seen or len(inside) == 1 or not any(type(layer) is nn.Conv2d for layer in inside):
+        if module in seen or not _holds(module, (nn.Conv2d,)):
             continue
         seen.add(module)
-        if all(map(_speaks_only_torch, inside)) and len(inspect.signature(module.forward).parameters) == 1:
+        graph = None
+        if _opens(module) and len(inspect.signature(module.forward).parameters) == 1:
+            tracer = _Tracer(by_layer)
             try:
-                graph = fx.GraphModule(module, _Tracer().trace(module))
-            except Exception:  # Control flow that depends on the input, in any of the ways that it can fail.
-                pass
-            else:
-                yield module, graph
-                continue
-        pending += module.children()
+                graph = fx.GraphModule(module, tracer.trace(module))
+            except Exception as error:
+                _log.debug("%s runs as Python, since it cannot be traced. %s", type(module).__name__, describe(error))
+        if graph is None:
+            pending += module.children()
+        else:
+            pending += [module.get_submodule(node.target) for node in graph.graph.nodes if node.op == "call_module"]
+            yield module, graph, tracer.passed

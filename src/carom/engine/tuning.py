@@ -1,32 +1,35 @@
-"""Making a private copy of the user's model, in the fastest form that agrees with it."""
+"""Choosing the fastest form of the surrogate that agrees with the user's module."""
 
-import math
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Protocol
-from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from carom.engine import int8, tokens
-from carom.engine.attention import BatchedAttention
-from carom.engine.convolution import reads_pixels
+from carom.engine import tokens
+from carom.engine.agreement import gradient_error, logit_error
+from carom.engine.checking import Check
 from carom.engine.copying import private_copy
-from carom.engine.fingerprint import fingerprint
-from carom.engine.fusion import fuse
-from carom.engine.hardware import HALF, chunk_size, has_onednn, pick_device, resolve_precision
-from carom.engine.isolation import seeded
+from carom.engine.hardware import is_out_of_memory
+from carom.engine.passes import PACKING, PASSES, Facts, Pass
+from carom.engine.query import Batch, Objective
+from carom.engine.reference import Reference
 from carom.engine.surrogate import Surrogate
-from carom.errors import CaromError
-from carom.models.inspect import input_size, networks
+from carom.errors import CaromError, describe
+from carom.sites import taps
+from carom.sites.members import samples_per_call
+from carom.sites.site import Site
+from carom.sites.survey import Survey, survey
+
+_log = logging.getLogger(__name__)
 
 
-class Edit(Protocol):
-    """A change to the private copy, made before it is tuned."""
+class Rewrite(Protocol):
+    """A lasting change to the backward pass of the private copy."""
 
     @property
     def required(self) -> bool: ...
@@ -34,152 +37,198 @@ class Edit(Protocol):
     def __call__(self, model: nn.Module) -> None: ...
 
 
-_TUNED: WeakKeyDictionary[nn.Module, tuple[object, Surrogate]] = WeakKeyDictionary()
+class Tapping(Protocol):
+    """A part that works at sites inside the network."""
+
+    def sites(self, survey: Survey) -> Sequence[Site]: ...
 
 
-def _weight(model: nn.Module) -> Tensor | None:
-    return next((tensor for tensor in model.parameters() if tensor.is_floating_point()), None)
+@dataclass(frozen=True)
+class Needs:
+    """What an attack asks of the form in which its surrogate runs."""
+
+    device: torch.device
+    precision: str
+    chunk: int
+    rewrites: tuple[Rewrite, ...] = ()
+    tapping: tuple[Tapping, ...] = ()
 
 
-def device_for(model: nn.Module, images: Tensor, device: str | torch.device | None) -> torch.device:
-    """The device asked for, else the accelerator that the model or the images are on, else the best one here."""
-    weight = _weight(model)
-    in_use = [
-        tensor.device for tensor in (weight, images) if isinstance(tensor, Tensor) and tensor.device.type != "cpu"
-    ]
-    picked = pick_device(device or next(iter(in_use), None))
-    beyond_mps = device is None and picked.type == "mps" and weight is not None and weight.dtype == torch.float64
-    return torch.device("cpu") if beyond_mps else picked
+class Tuner:
+    """Tries forms of one model, each on a fresh copy, and keeps a note of each that it drops."""
 
+    def __init__(self, reference: Reference, needs: Needs, batch: Batch, objective: Objective) -> None:
+        self._needs = needs
+        self._notes = list(reference.notes)
+        self._own = Surrogate(reference.model, reference.device, reference.habits, needs.chunk)
+        self._check = Check(self._own, batch, objective)
+        self._own.no_gradient = self._check.no_gradient
+        self._facts = Facts(self._check.few.inputs.to(needs.device))
+        self._survey: Survey | None = None
+        self._taps: list[taps.Tap] = []
+        self._unused: Surrogate | None = None
+        """A copy that has been measured but not changed, which saves making another."""
 
-def prepare(
-    model: nn.Module, shape: Sequence[int], precision: str, device: torch.device, edits: Sequence[Edit] = ()
-) -> Surrogate:
-    """The fastest form of `model` that agrees with it on images of this shape. It is kept until the model changes."""
-    weight = _weight(model)
-    dtype = None if weight is None else weight.dtype
-    resolved = resolve_precision(precision, device)
-    if dtype == torch.float64 and precision == "auto":
-        resolved = "full"
-    if resolved == "int8" and not any(map(int8.suits, model.modules())):
-        raise CaromError("int8 speeds up only wide fp32 nn.Linear layers, and the surrogate has none. Use auto.")
-    pixels = max(math.prod(shape[1:]), math.prod(input_size(model) or (1,)))
-    chunk = chunk_size(device, pixels)
-    owner, key = networks(model)[0], (tuple(shape), resolved, device, chunk, tuple(edits), fingerprint(model))
-    if owner in _TUNED and _TUNED[owner][0] == key:
-        return _TUNED[owner][1]
-    _TUNED.pop(owner, None)
-
-    def fresh() -> Surrogate:
-        private = private_copy(model, device)
-        for edit in edits:
-            edit(private)
-        return Surrogate(private, device, dtype, chunk)
-
-    try:
-        plain = fresh()
-    except (CaromError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # It holds a lock, a session or the like. Input gradients leave it unchanged.
-        problem = f"The surrogate cannot be copied ({error})"
-        if edit := next((edit for edit in edits if edit.required), None):
-            raise CaromError(f"{problem}, and {edit} needs a copy.") from error
-        home = torch.device("cpu") if weight is None else weight.device
-        if edits or home != device or resolved != "full":
-            warnings.warn(
-                f"{problem}, so it runs on {home} in full precision, with its own backward pass.", stacklevel=2
-            )
-        return Surrogate(model, home, dtype, chunk_size(home, pixels))
-    _TUNED[owner] = key, _fastest(plain, fresh, shape, resolved)
-    return _TUNED[owner][1]
-
-
-def _plans(plain: Surrogate, precision: str) -> Iterator[tuple[str, str]]:
-    """Precisions and rewrites to try, the fastest first."""
-    rewrites = ["none"]
-    if plain.dtype == torch.float32 and any(type(layer) is nn.Conv2d for layer in plain.model.modules()):
-        rewrites = ["pack"] * has_onednn(plain.device) + ["fold", "none"]
-    for each in dict.fromkeys((precision, "full")):
-        yield from ((each, rewrite) for rewrite in rewrites if (each, rewrite) != ("full", "none"))
-
-
-def _without_autocast(forward: Callable[[Tensor], Tensor], dtype: torch.dtype, x: Tensor) -> Tensor:
-    with torch.autocast(x.device.type, enabled=False):
-        return forward(x.float()).to(dtype)
-
-
-def _tune(surrogate: Surrogate, precision: str, rewrite: str) -> None:
-    model, dtype = surrogate.model, HALF.get(precision, torch.float32)
-    surrogate.precision, surrogate.channels_last = precision, rewrite != "none"
-    if rewrite != "none":
-        surrogate.graphs = fuse(model, dtype if rewrite == "pack" else None)
-    # A network gets its input in the dtype of its first weight, and pixels must not be rounded before normalising.
-    first_weights = {id(_weight(network)) for network in networks(model)}
-    for layer in nn.ModuleList([model, *surrogate.graphs]).modules():
-        if type(layer) is nn.Conv2d and rewrite == "fold":
-            layer.to(memory_format=torch.channels_last)
-        if precision not in HALF:
-            continue
-        if reads_pixels(layer) and layer.weight.dtype == torch.float32:
-            vars(layer)["forward"] = partial(_without_autocast, layer.forward, dtype)
-        elif type(layer) in (nn.Conv2d, nn.Linear) and id(layer.weight) not in first_weights:
-            layer.to(dtype)  # Autocast would convert frozen weights again on every call.
-
-
-def _probe(surrogate: Surrogate, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The logits and a gradient for one fixed image, which is smooth like a photograph."""
-    with seeded(surrogate.device, 0):
-        coarse = nn.functional.interpolate(torch.rand(1, shape[0], 8, 8), tuple(shape[1:]), mode="bilinear")
-        image = (0.9 * coarse + 0.1 * torch.rand_like(coarse)).to(
-            surrogate.device, surrogate.working_dtype(coarse.dtype)
-        )
-        logits, pull_back = surrogate.run(image)
-        slope = torch.linspace(-1, 1, logits.shape[1], device=logits.device).pow(9)[None]
-        return logits.detach().float(), pull_back(slope).float()
-
-
-def _agrees(surrogate: Surrogate, shape: Sequence[int], expected: Sequence[Tensor], limits: Sequence[float]) -> bool:
-    """Whether the probe's logits and gradient are within these relative distances of the expected ones."""
-    found = _probe(surrogate, shape)
-    return all((a - b).norm() <= limit * b.norm() for a, b, limit in zip(found, expected, limits, strict=True))
-
-
-def _survey(plain: Surrogate, shape: Sequence[int]) -> tuple[Sequence[Tensor], list[str], dict[str, int]]:
-    """The probe's results, the linear layers that see many tokens, and how many tokens are read of some of them."""
-    with tokens.watching(plain.model) as reached:
+    def tune(self) -> Surrogate:
         try:
-            expected = _probe(plain, shape)
-        except Exception:
-            plain.pairs = True
-            expected = _probe(plain, shape)
-    read = tokens.leading(reached) if plain.dtype == torch.float32 else {}
-    with suppress(Exception), tokens.spoiling(plain.model, read):
-        if read and _agrees(plain, shape, expected, (1e-5, 1e-4)):
-            return expected, list(reached), read
-    return expected, list(reached), {}
+            self._examine(self._copy())
+            chosen = self._in_lower_precision() or self._in_full_precision(whole=True)
+        except _CannotStandIn as error:
+            chosen = self._own_module(str(error))
+        chosen.notes = tuple(dict.fromkeys(self._notes))
+        chosen.chunk = min(chosen.chunk, self._check.largest_batch or chosen.chunk)
+        _log.info(
+            "The surrogate runs in %s precision. Tuning: %s.", chosen.precision, ", ".join(chosen.tuning) or "none"
+        )
+        return chosen
+
+    def _drop(self, note: str) -> None:
+        _log.info("%s", note)
+        self._notes.append(note)
+
+    def _copy(self) -> Surrogate:
+        own = self._own
+        with _as_a_copy():
+            model = private_copy(own.model, self._needs.device)
+        return Surrogate(model, self._needs.device, own.habits, own.chunk, no_gradient=own.no_gradient)
+
+    def _own_module(self, problem: str) -> Surrogate:
+        """It holds a lock or a session, say, or depends on something outside itself. It still gives gradients."""
+        needs = self._needs
+        failure = f"A copy of the surrogate on {needs.device} cannot stand in for it. {problem}"
+        demanding = [*needs.tapping, *(rewrite for rewrite in needs.rewrites if rewrite.required)]
+        if demanding:
+            raise CaromError(f"{demanding[0]} works on a copy. {failure}")
+        without = f" and without {', '.join(map(str, needs.rewrites))}" if needs.rewrites else ""
+        self._drop(f"{failure} So the module itself runs on {self._own.device}, untuned{without}.")
+        return self._own
+
+    def _examine(self, plain: Surrogate) -> None:
+        """Learn from a plain copy what the passes and the checks need to know."""
+        needs = self._needs
+        check = self._check
+        with _as_a_copy():
+            if plain.habits.random and plain.device != self._own.device:
+                # Each device draws other numbers, so the copy can only be seen to run there.
+                check.expected = check.read(plain, check.few)
+            elif needs.rewrites or needs.tapping:
+                check.require(plain, whole=False)
+        if needs.tapping:
+            self._find_taps(plain)
+        for rewrite in needs.rewrites:
+            rewrite(plain.model)
+        if needs.rewrites:
+            check.follow(plain)
+        with _as_a_copy():
+            self._find_tokens(plain)
+        self._unused = plain
+
+    def _find_taps(self, plain: Surrogate) -> None:
+        if samples_per_call(plain.model) > 1:
+            raise CaromError(
+                f"{self._needs.tapping[0]} needs one pass through the network for each image, and a random defence "
+                "averages several. Give the defence samples=1."
+            )
+        with plain.one_pass():
+            self._survey = survey(plain.model, self._facts.images)
+        sites = [site for part in self._needs.tapping for site in part.sites(self._survey)]
+        self._taps = list(dict.fromkeys((site.path, site.point) for site in sites))
+
+    def _find_tokens(self, plain: Surrogate) -> None:
+        hidden_layers = sum(type(layer) is nn.Linear for layer in plain.model.modules()) > 1
+        if not hidden_layers or plain.dtype != torch.float32 or plain.no_gradient:
+            return
+        one = self._check.few.take(np.zeros(1, dtype=np.int64))
+        with tokens.watching(plain.model) as reached:
+            quiet = self._check.read(plain, one)
+        # A tap may read tokens that the logits do not.
+        read = {} if self._taps else tokens.leading(reached)
+        if read:
+            with tokens.noise_on_the_others(plain.model, read):
+                noisy = self._check.read(plain, one)
+            if logit_error(noisy.logits, quiet.logits) > 1e-5 or gradient_error(noisy.gradient, quiet.gradient) > 1e-4:
+                read = {}
+        self._facts = replace(self._facts, tokenwise=tuple(reached), read_tokens=tuple(read.items()))
+
+    def _build(self, passes: Sequence[Pass], precision: str, whole: bool) -> Surrogate:
+        """A copy after those of the passes that suit it. Raises if it fails or disagrees."""
+        form = self._unused
+        self._unused = None
+        if form is None:
+            form = self._copy()
+            for rewrite in self._needs.rewrites:
+                rewrite(form.model)
+        form.precision = precision
+        form.survey = self._survey
+        form.taps = self._taps
+        # Attention is written out by a function mode, which a graph cannot hold.
+        taps.install(form.model, [tap for tap in self._taps if tap[1] == "attention"])
+        for each in passes:
+            if each.suits(form, self._facts):
+                each.apply(form, self._facts)
+                form.tuning += (each.name,)
+        taps.install(form.model, [tap for tap in self._taps if tap[1] != "attention" and tap not in form.traced_taps])
+        self._check.require(form, whole)
+        return form
+
+    def _attempt(self, passes: Sequence[Pass], precision: str, whole: bool) -> Surrogate | str:
+        """The form, or why there is none."""
+        try:
+            return self._build(passes, precision, whole)
+        except Exception as error:  # A model can refuse a pass in any way, as by calling `view` on an activation.
+            if is_out_of_memory(error):
+                raise
+            return describe(error)
+
+    def _in_full_precision(self, whole: bool) -> Surrogate:
+        """All passes at once nearly always works. Otherwise add them one by one, and keep those that do."""
+        best = self._attempt(PASSES, "full", whole)
+        if isinstance(best, Surrogate):
+            return best
+        best = self._attempt([], "full", whole)
+        if isinstance(best, str):
+            raise _CannotStandIn(best)
+        kept: list[Pass] = []
+        for each in PASSES:
+            if each.suits(best, self._facts):
+                form = self._attempt([*kept, each], "full", whole)
+                if isinstance(form, str):
+                    self._drop(f"The surrogate runs without {each.name}. {form}")
+                else:
+                    kept.append(each)
+                    best = form
+        return best
+
+    def _in_lower_precision(self) -> Surrogate | None:
+        """The passes are first checked in full precision, since rounding could hide a wrong one."""
+        precision = self._needs.precision
+        if precision == "full":
+            return None
+        exact = self._in_full_precision(whole=False)
+        passes = [each for each in PASSES if each.rounds or each.name in exact.tuning]
+        form = self._attempt(passes, precision, whole=True)
+        if isinstance(form, str) and PACKING in passes:  # oneDNN has half-precision kernels only for some CPUs.
+            unpacked = self._attempt([each for each in passes if each is not PACKING], precision, whole=True)
+            if isinstance(unpacked, Surrogate):
+                self._drop(f"The surrogate runs without {PACKING.name} in {precision}. {form}")
+                form = unpacked
+        if isinstance(form, Surrogate) and any(each.rounds and each.name in form.tuning for each in PASSES):
+            return form
+        reason = form if isinstance(form, str) else "It has no layer that this would speed up."
+        self._drop(f"The surrogate runs in full precision, not in {precision}. {reason}")
+        return None
 
 
-def _fastest(plain: Surrogate, fresh: Callable[[], Surrogate], shape: Sequence[int], precision: str) -> Surrogate:
-    plans = list(_plans(plain, precision))
-    if not plans:
-        return plain
-    expected, tokenwise, read = _survey(plain, shape)
-    # A classifier's head is not among them: it costs little and decides the logits.
-    wide = [name for name in tokenwise if name not in read and int8.suits(plain.model.get_submodule(name))]
-    candidate = plain
-    for each, rewrite in plans:
-        if each == "int8" and not wide:
-            continue
-        # The model may not suit the plan, for example by calling `view` on an activation.
-        with suppress(Exception):
-            _tune(candidate, each, rewrite)
-            for name in wide if each == "int8" else ():
-                int8.round_linear(candidate.model.get_submodule(name))
-            if tokenwise and each in HALF and rewrite == "pack":
-                candidate.mode = BatchedAttention
-            tokens.skip_unread(candidate.model, read)
-            # Rounding flips some ReLUs, so gradients agree less closely than logits.
-            if _agrees(candidate, shape, expected, (1e-3, 0.05) if each == "full" else (0.15, 0.9)):
-                return candidate
-        candidate = replace(fresh(), pairs=plain.pairs)
-    return candidate
+class _CannotStandIn(Exception):
+    """Even an untuned copy fails, or is not the user's model."""
+
+
+@contextmanager
+def _as_a_copy() -> Iterator[None]:
+    """The user's module has done this without an error, so any error here is the copy's."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise _CannotStandIn(describe(error)) from error

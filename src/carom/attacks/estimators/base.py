@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from carom.attacks.context import Context
+from carom.attacks.copies import Drawn
 from carom.attacks.part import Part
-from carom.attacks.views.base import Copies, View
-from carom.draws import Indices, to_device
+from carom.attacks.views.base import View
+from carom.draws import Indices
+from carom.engine.query import INPUT, Reading
 
 State = Any
 """Any value that is never changed in place, so that keeping a reference forks it. None is fresh state."""
@@ -27,40 +29,53 @@ class Plain:
     def cost(self, step: int, steps: int) -> int:
         return math.prod(view.copies for view in self.views)
 
+    def viewing(self, context: Context) -> Context:
+        """The context with these views added, drawn as they are for this step's gradient."""
+        drawn = [Drawn(view, context.draws.at("view")) for view in self.views]
+        return replace(context, views=(*context.views, *drawn))
+
     def estimate(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
-        # Draws are keyed by a view's name, so that adding one view leaves the others' draws alone.
-        chain = [*context.views, *((view, context.draws.at("view")) for view in self.views)]
-        total = math.prod(view.copies for view, _ in chain)
+        return self.viewing(context).gradient(x), None
 
-        def build(batch: Tensor, start: int, stop: int) -> Tensor:
-            """Copies start..stop-1. A copy that later views multiply is made only once."""
-            made = 1
-            outer: list[int] = []  # The copies per image after each earlier view that multiplies them.
-            for view, draws in chain:
-                earlier, made = start // (total // made), made * view.copies
-                numbers = np.arange(start // (total // made), (stop - 1) // (total // made) + 1)
-                rows = numbers // made
-                if view.copies > 1:
-                    batch = batch.index_select(0, to_device(numbers // view.copies - earlier, batch.device))
-                draws = draws.take(rows).at(view.name)
-                for count in outer:
-                    draws = draws.each(numbers // (made // count) % count)
-                labels = context.engine.labels_of(context.images[rows])
-                batch = view(batch, Copies(numbers % view.copies, draws, context.eps, labels, context.partners))
-                outer += [made] * (view.copies > 1)
-            return batch
-
-        return context.engine.gradient(x, context.images, total, build), None
+    def read(self, x: Tensor, state: State, context: Context) -> tuple[Reading, State]:
+        return self.viewing(context).read(x), None
 
 
 @dataclass(frozen=True)
 class Estimator(Part):
-    """Asks its base for gradients at points of its choice, and combines them."""
+    """Asks its base for gradients at points of its choice, and combines them.
+
+    Subclasses give `estimate`. One that only changes what is raised gives `objective` instead.
+    """
+
+    needs_logits: ClassVar[bool] = False
+    """Whether its `objective` reads the logits. If not, each pass stops at its layer."""
+    uses_loss: ClassVar[bool] = True
+    """Whether the attack's loss still plays a role beside it."""
 
     base: "Estimator | Plain" = field(default=Plain(), kw_only=True, repr=False)
 
-    def estimate(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
+    @property
+    def has_objective(self) -> bool:
+        return type(self).objective is not Estimator.objective
+
+    def objective(self, reading: Reading, prepared: Any) -> Tensor:
+        """One number for each row, to raise in place of the loss. `prepared` is what `prepare` gave for those rows."""
         raise NotImplementedError
+
+    def estimate(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
+        """The gradient to follow at x, and the next state."""
+        return self.base.estimate(x, state, context.pursuing(self))
+
+    def read(self, x: Tensor, state: State, context: Context) -> tuple[Reading, State]:
+        """The estimate, for a rule that also needs the value at x. That takes one more forward pass."""
+        if type(self).estimate is Estimator.estimate:
+            return self.base.read(x, state, context.pursuing(self))
+        gradient, state = self.estimate(x, state, context)
+        return replace(context.read(x, wrt=None), gradients={INPUT: gradient}), state
+
+    def viewing(self, context: Context) -> Context:
+        return self.base.viewing(context)
 
     def cost(self, step: int, steps: int) -> int:
         """Gradients per image at this step."""
@@ -76,10 +91,12 @@ def average(sample: Sample, count: int, x: Tensor, state: State, context: Contex
     `sample(x, numbers, state, context)` gets x stacked often enough to fill a chunk, and each row's sample number.
     """
     together = max(1, context.engine.planned_chunk // len(x))
-    total, states = torch.zeros_like(x), []
+    total = torch.zeros_like(x)
+    states = []
     for group, first in enumerate(range(0, count, together)):
         numbers = np.arange(first, min(first + together, count))
-        stack, before = x.repeat(len(numbers), 1, 1, 1), state[group] if state else None
+        stack = x.repeat(len(numbers), 1, 1, 1)
+        before = state[group] if state else None
         gradient, after = sample(stack, numbers.repeat(len(x)), before, context.stacked(numbers))
         total += gradient.unflatten(0, (len(numbers), len(x))).sum(0)
         states.append(after)

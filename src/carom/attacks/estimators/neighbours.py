@@ -35,7 +35,7 @@ class VT(Estimator):
         gradient, at_centre = self.base.estimate(x, at_centre, context)
         tuned = accumulate(variance, 1, gradient)
         if context.step < context.steps - 1:
-            iterate = x if context.lead is None else x - context.lead
+            iterate = x if context.look_ahead is None else x - context.look_ahead
             mean, around = average(self._neighbour, self.n, iterate, around, context.at(self.name))
             variance = mean - gradient
         return tuned, (variance, at_centre, around)

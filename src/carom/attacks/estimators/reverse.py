@@ -41,8 +41,10 @@ class RAP(Estimator):
     def estimate(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         if self._searches(context.step, context.steps):
             ball = Ball(x, self.radius * context.eps, context.norm)
-            search = replace(context.at(self.name), alpha=-self.size * context.eps, ball=ball, views=(), lead=None)
-            x, _ = finish(PGD(radius=self.radius), x, self.n, search)
+            search = replace(
+                context.at(self.name), alpha=-self.size * context.eps, ball=ball, views=(), look_ahead=None
+            )
+            x = finish(PGD(radius=self.radius), x, self.n, search).x
         return self.base.estimate(x, state, context)
 
 
@@ -56,6 +58,10 @@ class DeCoWA(Estimator):
     n: int = count(20, "warps")
     radius: float = argument(1.0, "how far the centre moves, as a share of the half-width")
     rho: float = argument(0.01, "rate of the step down the loss")
+
+    @property
+    def moves_pixels(self) -> bool:
+        return True
 
     def cost(self, step: int, steps: int) -> int:
         return 2 * self.n * self.base.cost(step, steps)

@@ -30,6 +30,10 @@ class NGI(Wrapper):
     mask: Literal["pixel", "element"] = argument("pixel", "one draw for each pixel, or for each element")
     listing: bool = argument(False, "follow Algorithm 1: branch from the first step, and reset after step K's gradient")
 
+    @property
+    def moves_pixels(self) -> bool:
+        return self.branches == "clean+di"
+
     def _warm_up(self, steps: int) -> int:
         k = steps // 2 if self.k is None else self.k
         if k >= steps:
@@ -47,7 +51,8 @@ class NGI(Wrapper):
         return self.base.cost(step, steps) * (1 if single else len(self.branches.split("+")))
 
     def step(self, x: Tensor, state: State, context: Context) -> tuple[Move, State]:
-        k, names = self._warm_up(context.steps), self.branches.split("+")
+        k = self._warm_up(context.steps)
+        names = self.branches.split("+")
         states = state or (None,) * len(names)
         if context.step < k and not self.listing:
             move, shared = self.base.step(x, states[0], context)
@@ -56,9 +61,12 @@ class NGI(Wrapper):
             return move, (shared,) * len(names)
         branches = [self._branch(number, name, context) for number, name in enumerate(names)]
         moves, states = zip(*map(self.base.step, [x] * len(names), states, branches), strict=True)
-        first, last = moves[0], moves[-1]
+        # A single branch is both the first and the last, which doubles its step.
+        first = moves[0]
+        last = moves[-1]
         restart = first.restart or (self.listing and context.step == k)
-        gradient, momentum = (first.gradient + last.gradient) / 2, (first.momentum + last.momentum) / 2
+        gradient = (first.gradient + last.gradient) / 2
+        momentum = (first.momentum + last.momentum) / 2
         return Move(first.direction + last.direction, gradient, momentum, restart), states
 
 
@@ -79,5 +87,5 @@ class GI(Wrapper):
         planned = self.rounds + context.steps
         if context.step == 0:
             warm_up = replace(context.at("warm-up"), alpha=self.scale * context.alpha)
-            _, state = finish(self.base, x, self.rounds, warm_up, planned)
+            state = finish(self.base, x, self.rounds, warm_up, planned).state
         return self.base.step(x, state, replace(context, step=self.rounds + context.step, steps=planned))

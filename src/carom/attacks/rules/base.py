@@ -21,6 +21,8 @@ class Move(NamedTuple):
     momentum: Tensor
     restart: bool = False
     """Whether to return to the starting point before moving."""
+    done: Tensor | None = None
+    """True for each row that needs no more work. It stays at the x that this step was given."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Rule(Part):
 
     def start(self, origin: Tensor, context: Context) -> Tensor:
         return origin
+
+    def answer(self, x: Tensor, state: State, context: Context) -> Tensor:
+        """The point to return, given where the walk ended."""
+        return x
 
     def step(self, x: Tensor, state: State, context: Context) -> tuple[Move, State]:
         raise NotImplementedError
@@ -44,7 +50,7 @@ class Update(Rule):
 
     base: Estimator | Plain = field(default=Plain(), kw_only=True, repr=False)
 
-    def lead(self, state: State, context: Context) -> Tensor | None:
+    def look_ahead(self, state: State, context: Context) -> Tensor | None:
         """How far in front of x to take the gradient."""
         return None
 
@@ -60,8 +66,10 @@ class Update(Rule):
 
     def step(self, x: Tensor, state: State, context: Context) -> tuple[Move, State]:
         own, below = state or (None, None)
-        if (lead := self.lead(own, context)) is not None:
-            x, context = x + lead, replace(context, lead=lead)
+        ahead = self.look_ahead(own, context)
+        if ahead is not None:
+            x = x + ahead
+            context = replace(context, look_ahead=ahead)
         estimate, below = self.base.estimate(x, below, context)
         move, own = self.move(estimate, own, context)
         return move, (own, below)

@@ -54,10 +54,9 @@ class LFF(Wrapper):
         ahead = torch.zeros_like(x)
         heaviest = self.q - 1 if self.beta > 1 else 0  # Only ratios matter, and these cannot overflow.
         roll_out = walk(self._lower, x, self.q, context if self.clip else replace(context, ball=None))
-        for number, (_, move, _) in enumerate(roll_out):
-            ahead.add_(
-                normalise(move.momentum) if self.momenta else move.gradient, alpha=self.beta ** (number - heaviest)
-            )
+        for number, step in enumerate(roll_out):
+            met = normalise(step.move.momentum) if self.momenta else step.move.gradient
+            ahead.add_(met, alpha=self.beta ** (number - heaviest))
         gradient = normalise(ahead)
         momentum = accumulate(state, self._decay(), gradient)
         return Move(self.stride * context.direction(momentum), gradient, momentum), momentum

@@ -20,5 +20,8 @@ class Repeat(Wrapper):
     def step(self, x: Tensor, state: State, context: Context) -> tuple[Move, State]:
         return self.base.step(x, state, context)
 
+    def answer(self, x: Tensor, state: State, context: Context) -> Tensor:
+        return self.base.answer(x, state, context)
+
     def cost(self, step: int, steps: int) -> int:
         return self.base.cost(step, steps)

@@ -77,7 +77,7 @@ class NI(MI):
     aliases = ("NIM", "NIFGSM")
     paper = "Lin et al. 2020, Nesterov Accelerated Gradient and Scale Invariance"
 
-    def lead(self, state: State, context: Context) -> Tensor | None:
+    def look_ahead(self, state: State, context: Context) -> Tensor | None:
         return None if state is None else (context.alpha * self.stride * self.mu) * state
 
 

@@ -44,11 +44,17 @@ class View(Part):
     """A batched transform that the gradient passes through. It must not change x in place."""
 
     needs_partners: ClassVar[bool] = False
+    keeps_positions: ClassVar[bool] = False
+    """Set it for a view that changes values but moves none, so that it can be combined with FIA and its kin."""
 
     @property
     def copies(self) -> int:
         """How many copies it makes of each image: its argument `n`, if it has one."""
         return getattr(self, "n", 1)
+
+    @property
+    def moves_pixels(self) -> bool:
+        return not self.keeps_positions
 
     def __call__(self, x: Tensor, copies: Copies) -> Tensor:
         raise NotImplementedError

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from carom.attacks.part import count, register
-from carom.attacks.views.base import Copies, View, per_row
+from carom.attacks.views.base import Copies, View, in_place_of, per_row
 from carom.attacks.views.geometry import axis, resample
 from carom.syntax import argument
 
@@ -50,6 +50,7 @@ class SI(View):
     aliases = ("SIM",)
     paper = "Lin et al. 2020, Nesterov Accelerated Gradient and Scale Invariance"
     stage = 70
+    keeps_positions = True
     m: int = count(5, "scales")
 
     @property
@@ -67,8 +68,22 @@ class Mask(View):
 
     paper = "Guo et al. 2024, arXiv 2408.05745"
     stage = 0
+    keeps_positions = True
     p: float = argument(0.9, "chance of keeping a pixel", high=1)
     per: Literal["pixel", "element"] = argument("pixel", "one draw for each pixel, or for each element")
+    n: int = count(1, "masks to average")
 
     def __call__(self, x: Tensor, copies: Copies) -> Tensor:
         return x * copies.draws.coin("keep", self.p, (1 if self.per == "pixel" else x.shape[1], *x.shape[2:]))
+
+
+@register
+@dataclass(frozen=True)
+class Clip(View):
+    """Clip each copy to [0,1], so that the model sees only valid pixels. Gradients are taken at the copies."""
+
+    stage = 100
+    keeps_positions = True
+
+    def __call__(self, x: Tensor, copies: Copies) -> Tensor:
+        return in_place_of(x, x.detach().clamp(0, 1))

@@ -20,6 +20,7 @@ class MIG(View):
 
     paper = "Ma et al. 2023, Transferable Adversarial Attack for Both Vision Transformers and Convolutional Networks"
     stage = 5
+    keeps_positions = True
     n: int = count(20, "points on the path")
 
     def implies(self) -> tuple[Part, ...]:

@@ -19,6 +19,7 @@ class Admix(View):
     paper = "Wang et al. 2021, Admix: Enhancing the Transferability of Adversarial Attacks"
     stage = 10
     needs_partners = True
+    keeps_positions = True
     n: int = count(3, "partners")
     eta: float = argument(0.2, "weight of the partner")
 
@@ -39,6 +40,7 @@ class USMM(View):
     paper = "Wang et al. 2023, arXiv 2311.12051"
     stage = 10
     needs_partners = True
+    keeps_positions = True
     n: int = count(3, "partners for each scale")
     m: int = count(5, "scales")
     low: float = argument(0.1, "smallest scale")

@@ -32,6 +32,7 @@ class SSA(View):
     aliases = ("S2I", "SSM")
     paper = "Long et al. 2022, Frequency Domain Model Augmentation for Adversarial Attack"
     stage = 20
+    keeps_positions = True
     n: int = count(20, "copies")
     rho: float = argument(0.5, "range of the spectrum's mask around 1")
     sigma: float = argument(1.0, "deviation of ξ, as a multiple of ε")

@@ -40,11 +40,14 @@ class Convolution:
         stride: Pair = (1, 1),
         groups: int = 1,
     ) -> None:
-        self.bias, self.groups, self.geometry = bias, groups, (padding, stride, (1, 1), groups)
+        self.bias = bias
+        self.groups = groups
+        self.geometry = (padding, stride, (1, 1), groups)
         self.packed = _packer(_ops._reorder_convolution_weight, weight)
 
     def __call__(self, x: Tensor, skip: Tensor | None = None, relu: bool = False) -> Tensor:
-        x, operands = channels_last(x), (self.packed(*self.geometry, x.shape), self.bias, *self.geometry)
+        x = channels_last(x)
+        operands = (self.packed(*self.geometry, x.shape), self.bias, *self.geometry)
         if skip is None:
             return _ops._convolution_pointwise(x, *operands, "relu" if relu else "none", [], "")
         if self.groups > 1:  # torch does not fuse a skip there, and its substitute fails in bf16.
@@ -58,11 +61,14 @@ class Transposed:
     """The gradient at the input of a convolution with any stride."""
 
     def __init__(self, weight: Tensor, padding: Pair, stride: Pair, groups: int) -> None:
-        self.taps, self.padding, self.stride, self.groups = weight.shape[2:], padding, stride, groups
+        self.sides = weight.shape[2:]
+        self.padding = padding
+        self.stride = stride
+        self.groups = groups
         self.packed = _packer(_ops._reorder_convolution_transpose_weight, lambda: weight)
 
     def __call__(self, gradient: Tensor, size: Pair) -> Tensor:
-        unread = tuple((size[i] + 2 * self.padding[i] - self.taps[i]) % self.stride[i] for i in (0, 1))
+        unread = tuple((size[i] + 2 * self.padding[i] - self.sides[i]) % self.stride[i] for i in (0, 1))
         geometry = (self.padding, unread, self.stride, (1, 1), self.groups)
         packed = self.packed(*geometry, gradient.shape)
         return _ops._convolution_transpose_pointwise(channels_last(gradient), packed, None, *geometry, "none", [], "")

@@ -61,5 +61,6 @@ def _linear(matrix: Matrix, transposed: Matrix, x: Tensor) -> Tensor:
 def round_linear(layer: nn.Module) -> None:
     """Make the layer compute in int8, in place. It keeps its weights for any code that reads them."""
     assert suits(layer)
-    weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
+    weight = layer.weight.detach()
+    bias = None if layer.bias is None else layer.bias.detach()
     vars(layer)["forward"] = partial(_linear, Matrix(weight, bias), Matrix(weight.T, None))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
-from carom.engine import onednn, winograd
-from carom.engine.onednn import Pair
+from carom.engine.kernels import onednn, winograd
+from carom.engine.kernels.onednn import Pair
 
 
 def _kernel(
@@ -20,7 +20,12 @@ def _kernel(
     if stride != (1, 1) or groups > 1 or not winograd.fits(weight):
         return direct
     tiled = winograd.Winograd(weight, bias, padding)
-    return lambda x, *after: (tiled if winograd.pays(len(x), x.shape[2:], weight.shape, padding) else direct)(x, *after)
+
+    def convolve(x: Tensor, skip: Tensor | None = None, relu: bool = False) -> Tensor:
+        method = tiled if winograd.saves_work(len(x), x.shape[2:], weight.shape, padding) else direct
+        return method(x, skip, relu)
+
+    return convolve
 
 
 def reads_pixels(layer: nn.Module) -> bool:
@@ -36,10 +41,13 @@ class PackedConv(nn.Module):
 
     def __init__(self, conv: nn.Conv2d, relu: bool, dtype: torch.dtype, gain: Tensor | None = None) -> None:
         super().__init__()
-        self.relu, self.groups, self.dtype, self.gain = relu, conv.groups, dtype, gain
+        self.relu = relu
+        self.groups = conv.groups
+        self.dtype = dtype
+        self.gain = gain
         self.padding: Pair = (int(conv.padding[0]), int(conv.padding[1]))
         self.stride: Pair = (conv.stride[0], conv.stride[1])
-        self.taps: Pair = (conv.kernel_size[0], conv.kernel_size[1])
+        self.sides: Pair = (conv.kernel_size[0], conv.kernel_size[1])
         self._stem = reads_pixels(conv)
         self._weight = conv.weight.detach().to(torch.float32 if self._stem else dtype)
         bias = None if conv.bias is None else conv.bias.detach().to(self._weight)
@@ -64,7 +72,7 @@ class PackedConv(nn.Module):
         weight = grouped.flatten(0, 1)
         # For a depthwise layer in bf16, oneDNN's transposed kernel takes 35 times the instructions of this one.
         if self.stride == (1, 1) or (self.groups > 1 and weight.shape[1] == 1):
-            padding = (self.taps[0] - 1 - self.padding[0], self.taps[1] - 1 - self.padding[1])
+            padding = (self.sides[0] - 1 - self.padding[0], self.sides[1] - 1 - self.padding[1])
             mirrored = _kernel(grouped.transpose(1, 2).flatten(0, 1).flip(2, 3), None, padding, groups=self.groups)
             return lambda gradient, size: mirrored(self._at_stride_one(gradient, size))
         if self._stem and self.stride[0] == self.stride[1]:
@@ -75,7 +83,7 @@ class PackedConv(nn.Module):
         """The gradient with zeros at the outputs that the stride left out."""
         if self.stride == (1, 1):
             return gradient
-        height, width = (size[i] + 2 * self.padding[i] - self.taps[i] + 1 for i in (0, 1))
+        height, width = (size[i] + 2 * self.padding[i] - self.sides[i] + 1 for i in (0, 1))
         spread = gradient.new_zeros(len(gradient), height, width, gradient.shape[1]).permute(0, 3, 1, 2)
         spread[:, :, :: self.stride[0], :: self.stride[1]] = gradient
         return spread
@@ -98,7 +106,8 @@ class _Apply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, skip: Tensor | None, conv: PackedConv) -> Tensor:
         y = conv.kernel(x, skip, conv.relu).to(conv.dtype)
-        ctx.conv, ctx.size = conv, x.shape[2:]
+        ctx.conv = conv
+        ctx.size = x.shape[2:]
         if conv.relu:
             ctx.save_for_backward(y)
         return y
