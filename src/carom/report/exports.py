@@ -42,6 +42,18 @@ class Table:
     sections: list[Section] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)  # the same figures for CSV: unrounded, one rate a line
 
+    def key(self, intervals: bool = False, bold: bool = True) -> str:
+        """What bold type and the small print mean, as far as the table has them and they are shown."""
+        entries = [entry for section in self.sections for line in section.lines for entry in line]
+        sentences = []
+        if bold and any(entry.best for entry in entries):
+            sentences.append("The best for each surrogate and budget is in bold.")
+        if any(entry.deviation for entry in entries):
+            sentences.append("± is the standard deviation over seeds.")
+        if intervals and any(entry.interval for entry in entries):
+            sentences.append("Ranges are 95% intervals over images.")
+        return " ".join(sentences)
+
 
 def one_line(text: str) -> str:
     """Line breaks would end a table's row, and control characters are illegal in SVG and LaTeX."""
@@ -81,4 +93,5 @@ def to_markdown(table: Table) -> str:
         lines.append([f"**{_markdown(section.heading)}**"] + [""] * figures)
         lines += [[_markdown(entry) for entry in line] for line in section.lines]
     grid = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    return f"{grid}\n{_escape(table.caption)}\n"
+    caption = f"{table.caption} {table.key(bold=False)}".strip()
+    return f"{grid}\n{_escape(caption)}\n"

@@ -5,6 +5,7 @@ could rise or two could cross only because what is counted had changed.
 """
 
 import itertools
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,10 @@ _SUCCESS = "Success (%)"
 _INTERVALS = "Bars are 95% intervals over images."
 _SIDE_BY_SIDE = "Points at one value are set side by side."
 _MOST_CURVES = 14  # that colours and markers tell apart
+_MOST_LINES = 200  # in a figure that has one for each row
 _APART = 1.2  # the ratio of two costs from which their points do not touch
+
+_log = logging.getLogger(__name__)
 
 
 class Chart(NamedTuple):
@@ -39,10 +43,13 @@ class Chart(NamedTuple):
 def build_charts(findings: Findings, tables: Mapping[str, Table]) -> dict[str, Chart]:
     """The figures that have something to show, by the name of their files."""
     charts = {}
-    if "success" in tables:
+    has_lines_for_all = len(findings.rows) <= _MOST_LINES
+    if not has_lines_for_all:
+        _log.info("There are over %d rows, so the heat map and the plot against cost are left out.", _MOST_LINES)
+    if "success" in tables and has_lines_for_all:
         success = tables["success"]
         charts["heat-map"] = Chart("Success", success.caption, partial(plotting.heat_map, success, _SUCCESS))
-    cost = _against_cost(findings)
+    cost = _against_cost(findings) if has_lines_for_all else None
     if cost:
         charts["gradients"] = cost
     for number, sweep in enumerate(_sweeps(findings), 1):

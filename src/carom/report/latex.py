@@ -243,15 +243,7 @@ def _grid(table: Table, intervals: bool, distortion: bool) -> _Grid:
 
 
 def _caption(table: Table, intervals: bool) -> str:
-    entries = [entry for section in table.sections for line in section.lines for entry in line]
-    sentences = [table.caption]
-    if any(entry.best for entry in entries):
-        sentences.append("The best for each surrogate and budget is in bold.")
-    if any(entry.deviation for entry in entries):
-        sentences.append("± is the standard deviation over seeds.")
-    if intervals and any(entry.interval for entry in entries):
-        sentences.append("Ranges are 95% intervals over images.")
-    return " ".join(sentences)
+    return f"{table.caption} {table.key(intervals)}".strip()
 
 
 def _comments(table: Table) -> list[str]:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from carom.errors import CaromError, suggest
 from carom.report.figures import build_charts
-from carom.report.findings import Reportable, read_findings
+from carom.report.findings import Findings, Reportable, read_findings
 from carom.report.latex import to_float
 from carom.report.plotting import Plot
 from carom.report.setup import setup_tables
@@ -27,8 +27,7 @@ def to_latex(
     `table` is a name from `exports/`. `intervals` adds each rate's 95% interval, and `distortion` the columns L∞, RMS,
     PSNR and SSIM. `names` gives models short names of your own.
     """
-    findings = read_findings(folder)
-    findings.rename(names or {})
+    findings = _read(folder, names)
     tables = build_tables(findings) | setup_tables(findings)
     return to_float(_pick(tables, table, "table"), findings.path.resolve().name, intervals, distortion)
 
@@ -39,17 +38,23 @@ def plot(folder: Reportable, figure: str | None = None, *, names: Mapping[str, s
     `figure` is a name from `exports/`. By default it is the first of `sweep-1`, `gradients` and `heat-map` that the
     results have. `names` gives models short names of your own.
     """
-    findings = read_findings(folder)
-    findings.rename(names or {})
+    findings = _read(folder, names)
     charts = build_charts(findings, build_tables(findings))
     if figure is None:
         figure = next((name for name in ("sweep-1", "gradients") if name in charts), "heat-map")
     return _pick(charts, figure, "figure").draw()
 
 
-def _pick(choices: Mapping[str, T], name: str, kind: str) -> T:
-    if name in choices:
-        return choices[name]
-    if name in ("success", "heat-map"):
+def _read(folder: Reportable, names: Mapping[str, str] | None) -> Findings:
+    findings = read_findings(folder)
+    if not findings.victims:
         raise CaromError("No victim has scored these images yet. Add one with carom evaluate, or finish the study.")
-    raise CaromError(f"These results have no {kind} {name!r}.{suggest(name, choices)} They have: {', '.join(choices)}.")
+    findings.rename(names or {})
+    return findings
+
+
+def _pick(choices: Mapping[str, T], name: str, kind: str) -> T:
+    if name not in choices:
+        others = ", ".join(choices) or "none"
+        raise CaromError(f"These results have no {kind} {name!r}.{suggest(name, choices)} They have: {others}.")
+    return choices[name]
