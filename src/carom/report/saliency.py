@@ -1,7 +1,9 @@
 """Where models look in the gallery's first images: which models to ask, and their Grad-CAM maps as pictures."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,9 +13,10 @@ from torch import nn
 from carom.draws import Draws
 from carom.errors import CaromError
 from carom.loading import load_model
+from carom.models import papers
 from carom.models.inspect import weights_digest
-from carom.report.attention import grad_cam, may_load
 from carom.report.gallery import Example, Gallery
+from carom.report.gradcam import grad_cam
 from carom.report.pictures import spread, thumbnail
 from carom.runs.sources import behaviour
 from carom.store.identity import preprocessing
@@ -40,6 +43,29 @@ class Explained:
 class Saliency(NamedTuple):
     examples: list[Explained]
     notes: list[str]  # on models that were left out
+
+
+def may_load(spec: str) -> bool:
+    """Whether `spec` is a published model whose safetensors are already in this machine's cache.
+
+    A folder from someone else names its models, so a name must not lead to a factory, a file or a download.
+    """
+    if not re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", spec, re.ASCII) or Path(spec).exists():
+        return False
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    if paper := papers.find(spec):
+        spec = paper.timm or ""
+    if "/" not in spec:
+        import timm
+
+        if not timm.is_model(spec) or ("." in spec and spec not in timm.list_pretrained()):
+            return False
+        spec = getattr(timm.models.get_pretrained_cfg(spec), "hf_hub_id", None) or ""
+    try:
+        return isinstance(try_to_load_from_cache(spec, "model.safetensors"), str)
+    except errors.HFValidationError:
+        return False
 
 
 def explain(gallery: Gallery, named: Sequence[str]) -> Saliency:
@@ -85,7 +111,7 @@ def _maps(model: nn.Module, example: Example, gallery: Gallery) -> list[Map]:
     if classes != results.classes:
         raise CaromError(f"it has {classes} classes, and these results have {results.classes}")
 
-    evidence, predictions = grad_cam(model, inputs)
+    evidence, predictions, _ = grad_cam(model, inputs)
     colours = torch.from_numpy(colormaps["turbo"](evidence)[..., :3]).permute(0, 3, 1, 2)
     overlays = ((images + colours) * 127.5).byte()
     return [

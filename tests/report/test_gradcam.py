@@ -7,7 +7,8 @@ from torch import nn
 import tiny
 from carom.errors import CaromError
 from carom.models.model import Model
-from carom.report.attention import grad_cam, last_spatial_layer, may_load
+from carom.report.gradcam import grad_cam
+from carom.report.saliency import may_load
 
 
 def from_timm(name, **settings):
@@ -40,9 +41,8 @@ def test_finds_the_customary_layer(family):
     build, expected = FAMILIES[family]
     torch.manual_seed(0)
     model, images = Model(build(), 0.5, 0.25, 32).eval(), tiny.images(2, 40, 48)
-    layer, _ = last_spatial_layer(model, images[0])
-    assert next(name for name, module in model.named_modules() if module is layer).endswith(expected)
-    maps, predictions = grad_cam(model, images)
+    maps, predictions, site = grad_cam(model, images)
+    assert site.path.endswith(expected)
     assert maps.shape == (2, 40, 48)
     assert maps.max() > 0.5
     assert predictions == model(images).argmax(1).tolist()
@@ -57,8 +57,8 @@ def test_equals_the_equation():
     expected = (gradient.mean((2, 3), keepdim=True) * features).sum(1).relu().detach()
     expected -= expected.amin((1, 2), keepdim=True)
     with torch.no_grad():
-        maps, _ = grad_cam(model, images)
-    np.testing.assert_allclose(maps, expected / expected.amax((1, 2), keepdim=True), atol=5e-3)
+        maps, *_ = grad_cam(model, images)
+    np.testing.assert_allclose(maps, expected / expected.amax((1, 2), keepdim=True), atol=1e-4)
 
 
 def test_tokens_keep_their_places():
@@ -71,11 +71,11 @@ def test_tokens_keep_their_places():
 
         def forward(self, images):
             patches = nn.functional.avg_pool2d(images, 8).flatten(2).mT
-            return self.norm(torch.cat([patches[:, :1] * 0, patches], 1)).mean(1)[:, :1]
+            return self.norm(torch.cat([patches[:, :1] * 0, patches], 1)).mean(1)[:, :2]
 
     image = torch.zeros(1, 3, 16, 32)
     image[0, 0, 8:, 16:24] = 1
-    maps, _ = grad_cam(Patches(), image)
+    maps, *_ = grad_cam(Patches(), image)
     row, column = np.unravel_index(maps.argmax(), (16, 32))
     assert (row // 8, column // 8) == (1, 2)
 
