@@ -269,6 +269,12 @@ class AttackJob(Job):
         records = [pair.record for pair in pairs]
         clean = torch.stack([pair.clean for pair in pairs])
         partners = self.task.partners(seed, clean.shape[1:]) if attack.needs_partners else None
+        reported = []
+
+        def progress(gradients: int) -> None:
+            reported.append(gradients)
+            advance(gradients)
+
         start = time.perf_counter()
         crafted = attack.craft(
             self.task.surrogate.model,
@@ -279,15 +285,16 @@ class AttackJob(Job):
             precision=self.precision,
             device=self.worker.device,
             partners=partners,
-            progress=advance,
+            progress=progress,
+            eight_bit=True,
         )
         seconds = (time.perf_counter() - start) / len(pairs)
-        advance(len(pairs) * (self.work_per_image - attack.cost))
+        advance(len(pairs) * self.work_per_image - sum(reported))
         adversarial = quantise(clean, crafted.images, attack.eps, attack.norm)
-        for pair, image, flagged in zip(pairs, adversarial, crafted.flagged.tolist(), strict=True):
-            pair.adversarial = image
-            pair.record.flagged = flagged
-            pair.record.gradients = crafted.gradients
+        for row, pair in enumerate(pairs):
+            pair.adversarial = adversarial[row]
+            pair.record.flagged = bool(crafted.flagged[row])
+            pair.record.gradients = round(float(crafted.spent[row]))
             pair.record.precision = crafted.precision
             pair.record.seconds = seconds
         records[0].tuning = list(crafted.tuning)

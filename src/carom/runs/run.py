@@ -6,6 +6,8 @@ from pathlib import Path
 from carom.attacks.attack import Attack
 from carom.attacks.attack import attack as named_attack
 from carom.attacks.budget import default_eps
+from carom.attacks.names import Description
+from carom.attacks.rounding import whole_levels
 from carom.distributed import Progress, Worker
 from carom.errors import CaromError
 from carom.models.ensemble import checked_weights
@@ -25,7 +27,7 @@ from carom.store.schema import Norm, Results
 
 
 def run(
-    attack: str | Attack,
+    attack: Description | Attack,
     surrogates: Models,
     victims: Models = (),
     *,
@@ -51,6 +53,7 @@ def run(
     Several surrogates are one ensemble. `data` is a path or a torch Dataset. The options are those of `carom run`.
     """
     attack = attack if isinstance(attack, Attack) else named_attack(attack)
+    attack = attack.for_files()
     check_budget(attack.eps)
     members = name_models(surrogates)
     judges = name_models(victims)
@@ -138,6 +141,7 @@ def evaluate_images(
     inputs = open_inputs(clean, limit, label_base, labels, pixel_max)
     imported = open_imported(adversarial, inputs)
     eps = default_eps(norm) if eps is None else eps
+    eps = whole_levels(eps) if norm == "linf" else eps
     _check([*members, *judges])
 
     task = Task(inputs, LoadedSurrogate(members or judges[:1], None, worker), None)

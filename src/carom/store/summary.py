@@ -161,6 +161,9 @@ def _notes(results: Results) -> list[str]:
             f"{len(results.flagged)} of {results.n} images had a zero or non-finite gradient, so a failure on them "
             f"says nothing about robustness: {_listing(results.flagged)}."
         )
+    levels = results.eps * 255
+    if results.attack and results.norm == "linf" and abs(levels - round(levels)) > 0.01:
+        notes.append(f"The budget is {levels:.2f} grey levels, of which the saved 8-bit images can use {int(levels)}.")
     if results.over_budget:
         notes.append(
             f"{len(results.over_budget)} of {results.n} images break the {results.norm} budget of "
