@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from carom.draws import Draws
 from carom.models.model import Size, resize
 from carom.syntax import argument, check_ranges, spell
+from carom.tensors import straight_through
 
 Step = Callable[[Tensor, Draws], Tensor]
 
@@ -109,10 +110,9 @@ def recomputed(function: Callable[..., Tensor], inputs: Tensor, *arguments: Any)
     return checkpoint(function, inputs, *arguments, use_reentrant=False, preserve_rng_state=False)
 
 
-def straight_through(images: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+def as_identity(images: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """The value of `function(images)` with the gradient of the identity."""
-    value = function(images.detach()).to(images.dtype)
-    return value + (images - images.detach()) if images.requires_grad else value
+    return straight_through(images, function(images.detach()).to(images.dtype))
 
 
 def to_levels(images: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from carom.defences.base import RandomDefence, Stage, straight_through
+from carom.defences.base import RandomDefence, Stage, as_identity
 from carom.defences.weights import filled, find_weights, run_purifier
 from carom.draws import Draws
 from carom.errors import CaromError
@@ -49,7 +49,7 @@ class ComDefend(RandomDefence):
 
     def purify(self, images: Tensor, draws: Draws, stage: Stage) -> Tensor:
         rebuild = partial(self._rebuild, stage.network)
-        return straight_through(images, lambda images: run_purifier(rebuild, images, draws, stage.network))
+        return as_identity(images, lambda images: run_purifier(rebuild, images, draws, stage.network))
 
     def _rebuild(self, network: nn.Module, images: Tensor, draws: Draws) -> Tensor:
         count, _, height, width = images.shape

@@ -1,7 +1,6 @@
 """Defences that discard detail. They have no useful gradient, so a surrogate passes it straight through."""
 
 import io
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +8,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from carom.defences.base import Defence, Stage, straight_through, to_levels
+from carom.defences.base import Defence, Stage, as_identity, to_levels
 from carom.draws import Draws
 from carom.errors import CaromError
 from carom.syntax import argument
+from carom.tensors import dct_matrix
 
 _BLOCK = 8
 # Many DCT values are exact ties. This keeps rounding error, which varies with device and batch, from deciding them.
@@ -32,7 +32,7 @@ def jpeg(images: Tensor, quality: int) -> Tensor:
             picture[...] = np.asarray(Image.open(file))
         return pixels.permute(0, 3, 1, 2).contiguous().to(images.device).to(images.dtype) / 255
 
-    return straight_through(images, round_trip)
+    return as_identity(images, round_trip)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class BitReduction(Defence):
     sharpness: float = argument(200.0, "steepness of each step", 1, 1_000_000)
 
     def purify(self, images: Tensor, draws: Draws, stage: Stage) -> Tensor:
-        return straight_through(images, self._staircase)
+        return as_identity(images, self._staircase)
 
     def _staircase(self, images: Tensor) -> Tensor:
         total = torch.zeros_like(images)
@@ -82,14 +82,12 @@ class FeatureDistillation(Defence):
     high: int = argument(30, "quantisation step of the others", 1, 255)
 
     def purify(self, images: Tensor, draws: Draws, stage: Stage) -> Tensor:
-        return straight_through(images, self._distil)
+        return as_identity(images, self._distil)
 
     def _distil(self, images: Tensor) -> Tensor:
         # Rounding amplifies small errors, so this takes float64, which MPS lacks.
         device = "cpu" if images.is_mps else images.device
-        index = torch.arange(_BLOCK, dtype=torch.float64, device=device)
-        dct = torch.cos(index[:, None] * (index + 0.5) * math.pi / _BLOCK)
-        dct = nn.functional.normalize(dct, dim=1)
+        dct = dct_matrix(_BLOCK).to(device)
         table = torch.full_like(dct, self.high)
         table[:4, :4] = self.low
 

@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from carom.defences.base import MAX_DRAWS, RandomDefence, Stage, fit
 from carom.defences.compression import jpeg
 from carom.draws import Draws
 from carom.syntax import argument
+from carom.tensors import axis, sample
 
 _GREY = 0.5
 
@@ -35,16 +36,16 @@ class ResizeAndPad(RandomDefence):
     def canvas(self, images: Tensor, draws: Draws) -> Tensor:
         """One draw, at its padded size."""
         images = torch.where(draws.coin("mirror", 0.5, (1, 1, 1)), images.flip(3), images)
-        for axis in (2, 3):
-            length = images.shape[axis]
+        for dim in (2, 3):
+            length = images.shape[dim]
             shortest = round(length * 310 / 299)
             padded = max(length + 1, round(length * 331 / 299))
             # Both axes read the same stream, so they grow together.
             side = shortest + draws.integers("side", padded - shortest, (1,))
-            offset = draws.integers(f"offset{axis}", padded - side + 1, (1,))
+            offset = draws.integers(f"offset{dim}", padded - side + 1, (1,))
             place = torch.arange(padded, device=images.device) - offset
-            place, side = (tensor[:, None, :, None].transpose(2, axis) for tensor in (place, side))
-            picked = images.take_along_dim((place * length // side).clamp(0, length - 1), axis)
+            place, side = (tensor[:, None, :, None].transpose(2, dim) for tensor in (place, side))
+            picked = images.take_along_dim((place * length // side).clamp(0, length - 1), dim)
             images = picked.where((place >= 0) & (place < side), _GREY)
         return images
 
@@ -102,8 +103,8 @@ def _turn_and_zoom(images: Tensor, draws: Draws, low: float, high: float, fill: 
 
 def _coordinates(images: Tensor) -> tuple[Tensor, Tensor]:
     """Each pixel's distance below and to the right of the centre."""
-    y, x = (torch.arange(side, device=images.device) - (side - 1) / 2 for side in images.shape[2:])
-    return y[:, None], x
+    like = images.new_empty(0, dtype=torch.float32)
+    return axis(images.shape[2], like)[:, None], axis(images.shape[3], like)
 
 
 def _rotate(y: Tensor, x: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,7 +112,5 @@ def _rotate(y: Tensor, x: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _sample(images: Tensor, y: Tensor, x: Tensor, mode: str, fill: float) -> Tensor:
-    """Read each output pixel from (y, x)."""
-    height, width = images.shape[2:]
-    grid = torch.stack(torch.broadcast_tensors(x * 2 / width, y * 2 / height), dim=3).to(images.dtype)
-    return nn.functional.grid_sample(images - fill, grid, mode, align_corners=False) + fill
+    """Read each output pixel from (y, x), with `fill` around the image."""
+    return sample(images - fill, x, y, mode) + fill

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from carom.defences.base import RandomDefence, Stage, recomputed, straight_through, to_levels
+from carom.defences.base import RandomDefence, Stage, as_identity, recomputed, to_levels
 from carom.defences.weights import filled, find_weights, run_purifier
 from carom.draws import Draws
 from carom.models.checkpoints import read_state_dict
@@ -46,7 +46,7 @@ class Nrp(RandomDefence):
             noise = draws.normal("noise", images.shape[1:], 0.05).clamp(-16 / 255, 16 / 255)
             images = (images + noise.to(images.dtype)).clamp(0, 1)
         purified = run_purifier(lambda images, _: stage.network(images), images, draws, stage.network)
-        return straight_through(purified, lambda images: to_levels(images) / 255)
+        return as_identity(purified, lambda images: to_levels(images) / 255)
 
 
 class _DenseBlock(nn.ModuleDict):

@@ -64,8 +64,3 @@ def per_row(values: ArrayLike, like: Tensor) -> Tensor:
     """One host number for each row, shaped to scale images."""
     array = np.array(values, dtype=np.float64 if like.dtype == torch.float64 else np.float32)
     return to_device(array, like.device).view(-1, 1, 1, 1)
-
-
-def in_place_of(x: Tensor, copy: Tensor) -> Tensor:
-    """The value of `copy`, with the gradient at the copy handed to x as it is."""
-    return copy.detach() + (x - x.detach())

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from carom.attacks.part import count, register
-from carom.attacks.views.base import Copies, View, in_place_of, per_row
-from carom.attacks.views.geometry import axis, resample
+from carom.attacks.views.base import Copies, View, per_row
+from carom.attacks.views.geometry import resample
 from carom.syntax import argument
+from carom.tensors import axis, straight_through
 
 
 @register
@@ -86,4 +87,4 @@ class Clip(View):
     keeps_positions = True
 
     def __call__(self, x: Tensor, copies: Copies) -> Tensor:
-        return in_place_of(x, x.detach().clamp(0, 1))
+        return straight_through(x, x.detach().clamp(0, 1))

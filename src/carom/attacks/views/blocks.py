@@ -13,9 +13,9 @@ from torch.nn.functional import pad
 from carom.attacks.part import count, register
 from carom.attacks.views.base import Copies, View
 from carom.attacks.views.geometry import coverage, resample
-from carom.attacks.views.spectrum import dct_entries
 from carom.draws import Draws, to_device
 from carom.syntax import argument
+from carom.tensors import dct_entries
 
 Operation = Literal["vroll", "hroll", "vflip", "hflip", "turn", "scale", "noise", "resize", "dct", "dropout"]
 OPERATIONS: tuple[Operation, ...] = get_args(Operation)

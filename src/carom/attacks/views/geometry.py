@@ -9,20 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-
-def axis(length: int, like: Tensor) -> Tensor:
-    """Pixel centres along one axis."""
-    return torch.arange(length, dtype=like.dtype, device=like.device) - (length - 1) / 2
+from carom.tensors import axis, sample
 
 
 def resample(images: Tensor, x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
     """Read each image bilinearly at (x, y) and scale by `weight`. All three broadcast to (rows, height, width)."""
-    height, width = images.shape[2:]
-    x, y = (
-        x.mul(2 / width).clamp_(1 / width - 1, 1 - 1 / width),
-        y.mul(2 / height).clamp_(1 / height - 1, 1 - 1 / height),
-    )
-    return grid_sample(images, torch.stack(torch.broadcast_tensors(x, y), -1), align_corners=False) * weight[:, None]
+    return sample(images, x, y, within=True) * weight[:, None]
 
 
 def coverage(position: Tensor, length: Tensor | int) -> Tensor:

@@ -6,9 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from carom.attacks.part import Part, count, register
-from carom.attacks.views.base import Copies, View, in_place_of, per_row
+from carom.attacks.views.base import Copies, View, per_row
 from carom.attacks.views.basic import SI
 from carom.syntax import argument
+from carom.tensors import straight_through
 
 
 @register
@@ -54,4 +55,4 @@ class USMM(View):
     def __call__(self, x: Tensor, copies: Copies) -> Tensor:
         scale = per_row(np.linspace(self.high, self.low, self.m)[copies.numbers // self.n], x)
         mask = copies.partner().mul_(2 * self.r).add_(1 - self.r)
-        return in_place_of(x, mask.mul_(scale).mul_(x.detach()).clamp_(0, 1))
+        return straight_through(x, mask.mul_(scale).mul_(x.detach()).clamp_(0, 1))

@@ -1,6 +1,5 @@
 """Views in the frequency domain."""
 
-import math
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -8,20 +7,14 @@ import torch
 from torch import Tensor
 
 from carom.attacks.part import count, register
-from carom.attacks.views.base import Copies, View, in_place_of
+from carom.attacks.views.base import Copies, View
 from carom.syntax import argument
-
-
-def dct_entries(frequency: Tensor, position: Tensor, length: Tensor | int) -> Tensor:
-    """Entries of the orthonormal DCT-II matrix."""
-    amplitude = ((1 + frequency.sign()) / length).sqrt()
-    return amplitude * torch.cos(frequency * ((position + 0.5) * math.pi / length))
+from carom.tensors import dct_matrix, straight_through
 
 
 @lru_cache(maxsize=8)
 def _dct(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    steps = torch.arange(length, dtype=torch.float64)
-    return dct_entries(steps[:, None], steps, length).to(device, dtype)
+    return dct_matrix(length).to(device, dtype)
 
 
 @register
@@ -43,4 +36,4 @@ class SSA(View):
         spectrum = (rows @ noisy @ columns.T).mul_(
             copies.draws.uniform("mask", x.shape[1:], 1 - self.rho, 1 + self.rho)
         )
-        return in_place_of(x, rows.T @ spectrum @ columns)
+        return straight_through(x, rows.T @ spectrum @ columns)
