@@ -25,7 +25,6 @@ from carom.attacks.partners import Partners
 from carom.attacks.recipe import Recipe, arrange
 from carom.attacks.rounding import whole_levels
 from carom.attacks.rules.repeat import Repeat
-from carom.attacks.rules.signed import FGSM, Noise
 from carom.engine.hardware import reusing_memory
 from carom.engine.isolation import isolated, preserved
 from carom.engine.preparing import Workload, device_for, prepare
@@ -48,12 +47,8 @@ class Attack:
     given_alpha: float | None
 
     @property
-    def _single_step(self) -> bool:
-        return isinstance(self.parts.rule, FGSM | Noise)
-
-    @property
     def steps(self) -> int:
-        if self._single_step:
+        if self.parts.rule.single_step:
             return 1
         return self.given_steps or max(part.default_steps or 0 for part in self.parts.parts()) or 10
 
@@ -192,6 +187,7 @@ class Attack:
             code=self._loss_code,
             rewrites=parts.backward,
             tapping=[part for part in parts.parts() if part.has_sites],
+            untuned=any(part.runs_untuned for part in parts.parts()),
         )
 
     def _pool(self, partners: Partners | None, clean: Tensor, labels: Tensor, model: Surrogate) -> Partners | None:

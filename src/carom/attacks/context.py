@@ -18,6 +18,7 @@ from carom.draws import Draws, Indices, to_device
 from carom.engine.engine import Engine
 from carom.engine.judge import Judge
 from carom.engine.query import INPUT, Bound, Edit, Objective, Query, Reading, take
+from carom.engine.unmasking import Through
 from carom.errors import CaromError
 from carom.sites.site import Site
 from carom.sites.survey import Survey
@@ -139,6 +140,10 @@ class Context:
         """The same, with these edits in every pass."""
         bound = [Bound(edit, np.arange(len(self.images))) for edit in edits]
         return replace(self, query=replace(self.query, edits=(*self.query.edits, *bound)))
+
+    def unmasked(self, through: Through) -> Self:
+        """The same, with stand-ins for the steps that hide the gradient. The part must set `runs_untuned`."""
+        return replace(self, query=replace(self.query, unmasked=through))
 
     def weighing(self, weights: Tensor) -> Self:
         """The same, with these (rows, members) weights on the members' logits. A zero skips that member's pass."""

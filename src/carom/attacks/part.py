@@ -41,6 +41,8 @@ class Part:
     default_steps: ClassVar[int | None] = None
     stops_early: ClassVar[bool] = False
     """Whether it may spend less than its cost."""
+    runs_untuned: ClassVar[bool] = False
+    """Whether it needs the model as written: in its own precision, and with no layers fused."""
     tied_to_positions: ClassVar[bool] = False
     """Whether it compares a layer with the clean image's, position by position."""
 

@@ -109,6 +109,9 @@ def _check_combination(recipe: Recipe, typed: Sequence[Part]) -> None:
             f"{aligned.name} weighs each position of a layer as it is on the clean image, and {moving.name} moves "
             "the pixels, so the two would not line up. Leave one out."
         )
+    unwanted = [part for part in typed if isinstance(part, Wrapper | Loss)]
+    if recipe.rule.stands_alone and unwanted:
+        raise CaromError(f"{recipe.rule.name} runs its own walks with its own losses. Leave {unwanted[0].name} out.")
     ignoring = next((part for part in recipe.estimators if not part.uses_loss), None)
     if ignoring and recipe.loss in typed and not isinstance(recipe.loss, CE):
         raise CaromError(f"{ignoring.name} has its own objective, so {recipe.loss.name} would do nothing. Drop it.")

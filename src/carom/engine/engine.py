@@ -14,6 +14,7 @@ from carom.engine.evaluation import evaluate, sites_of
 from carom.engine.hardware import is_out_of_memory
 from carom.engine.query import INPUT, Batch, Query, Reading, take
 from carom.engine.surrogate import Surrogate
+from carom.engine.unmasking import preprocessed
 from carom.errors import CaromError, describe
 from carom.models.ensemble import Ensemble
 from carom.sites.members import samples_per_call
@@ -49,6 +50,12 @@ class Ledger:
     """How many were not finite."""
     broken_outside: Tensor
     """How many of those were taken outside [0,1]."""
+
+    def excuse(self, images: Indices) -> None:
+        """Forget the useless gradients of images that were properly attacked all the same."""
+        index = to_device(images, self.usable.device)
+        self.usable[index] += 1
+        self.broken[index] = 0
 
     def flagged(self) -> Tensor:
         """The images whose gradient was always zero, or ever not finite."""
@@ -98,12 +105,17 @@ class Engine:
     def sites(self, layer: str) -> tuple[Site, ...]:
         return sites_of(self._surrogate, layer)
 
+    def preprocessed(self, x: Tensor) -> Tensor | None:
+        """What an untuned model's first layer is shown, if that has one value for each of x's."""
+        with self._surrogate.one_pass():
+            return preprocessed(self._surrogate.forward, x)
+
     def read(self, x: Tensor, query: Query, images: Indices, draws: Draws, copier: Copier, brief: bool) -> Reading:
         """The mean answer over the copies of each row of x. `images` says whose rows they are.
 
         A `brief` reading holds only gradients.
         """
-        if query.wrt and self.no_gradient:
+        if query.wrt and self.no_gradient and not query.unmasked:
             raise CaromError(self.no_gradient)
         means = _Means(len(x), copier.count)
         start = 0

@@ -13,6 +13,7 @@ from torch import Tensor
 from carom.draws import lending
 from carom.engine.query import INPUT, Batch, Edit, Passing, Query, Reading, take
 from carom.engine.surrogate import Surrogate
+from carom.engine.unmasking import unmasked
 from carom.errors import CaromError
 from carom.sites.site import Site
 from carom.sites.taps import Reached, Visit, visiting
@@ -133,7 +134,10 @@ class _Evaluation:
         actions = {site: partial(self._at_site, site, site in needed, edits[site]) for site in edits}
         visit = Visit(actions, until=() if query.logits else needed)
         with visiting(visit), lending(self.batch.draws), suppress(Reached):
-            return self.surrogate.forward(self.inputs, query.members)
+            forward = partial(self.surrogate.forward, members=query.members)
+            if query.unmasked and INPUT in query.wrt:
+                return unmasked(forward, self.inputs, query.unmasked, cut=bool(self.surrogate.no_gradient))
+            return forward(self.inputs)
         return None
 
     def _at_site(self, site: Site, needed: bool, edits: list[tuple[Edit, Passing]], values: Tensor) -> Tensor:

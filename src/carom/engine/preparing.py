@@ -38,6 +38,7 @@ class Workload:
     """Identifies an objective that the user wrote, which may read more of the model than its logits."""
     rewrites: Sequence[Rewrite] = ()
     tapping: Sequence[Tapping] = ()
+    untuned: bool = False
 
     def batch(self, model: nn.Module, rows: int) -> Batch:
         """The first images, repeated if they are too few."""
@@ -119,9 +120,9 @@ def _check_classes(work: Workload, reference: Reference) -> None:
 
 def _needs(model: nn.Module, work: Workload, precision: str, device: torch.device) -> Needs:
     resolved = resolve_precision(precision, device)
-    if dtype_of(model) == torch.float64 and precision == "auto":
+    if work.untuned or (dtype_of(model) == torch.float64 and precision == "auto"):
         resolved = "full"
     if resolved == "int8" and not any(map(int8.suits, model.modules())):
         raise CaromError("int8 speeds up only wide fp32 nn.Linear layers, and the surrogate has none. Use auto.")
     pixels = max(math.prod(work.images.shape[2:]), math.prod(input_size(model) or (1,)))
-    return Needs(device, resolved, chunk_size(device, pixels), tuple(work.rewrites), tuple(work.tapping))
+    return Needs(device, resolved, chunk_size(device, pixels), tuple(work.rewrites), tuple(work.tapping), work.untuned)

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from carom.draws import Draws, Indices, to_device
+from carom.engine.unmasking import Through
 from carom.errors import CaromError
 from carom.sites.site import Site
 
@@ -130,6 +131,8 @@ class Query:
     edits: tuple[Bound[Edit], ...] = ()
     members: Tensor | None = None
     """(rows, members): weights in place of the ensemble's own. A zero skips that member's pass."""
+    unmasked: Through | None = None
+    """Which of the model's steps get a stand-in on the way back."""
 
     @classmethod
     def of(cls, objective: Objective, rows: int, **others: Any) -> Self:

@@ -52,6 +52,7 @@ class Needs:
     chunk: int
     rewrites: tuple[Rewrite, ...] = ()
     tapping: tuple[Tapping, ...] = ()
+    untuned: bool = False
 
 
 class Tuner:
@@ -182,7 +183,7 @@ class Tuner:
 
     def _in_full_precision(self, whole: bool) -> Surrogate:
         """All passes at once nearly always works. Otherwise add them one by one, and keep those that do."""
-        best = self._attempt(PASSES, "full", whole)
+        best = self._attempt([] if self._needs.untuned else PASSES, "full", whole)
         if isinstance(best, Surrogate):
             return best
         best = self._attempt([], "full", whole)

@@ -1,7 +1,7 @@
 """The protocol of update rules."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -28,6 +28,11 @@ class Move(NamedTuple):
 @dataclass(frozen=True)
 class Rule(Part):
     """Decides each move. State is any value that is never changed in place, and None when fresh."""
+
+    single_step: ClassVar[bool] = False
+    """Whether it takes one step, whatever `steps` says."""
+    stands_alone: ClassVar[bool] = False
+    """Whether it runs whole walks with losses of its own, so that no wrapper or loss can join it."""
 
     def start(self, origin: Tensor, context: Context) -> Tensor:
         return origin

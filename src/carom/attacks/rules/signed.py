@@ -33,6 +33,7 @@ class FGSM(Iterative):
     """One step of ε·sign(g), whatever `steps` says."""
 
     paper = "Goodfellow et al. 2015, Explaining and Harnessing Adversarial Examples"
+    single_step = True
 
 
 @register
@@ -85,6 +86,8 @@ class NI(MI):
 @dataclass(frozen=True)
 class Noise(Rule):
     """A control that asks no model: every value moves by ±ε at random."""
+
+    single_step = True
 
     def step(self, x: Tensor, state: State, context: Context) -> tuple[Move, State]:
         signs = context.draws.uniform("signs", x.shape[1:], -1, 1).sign()

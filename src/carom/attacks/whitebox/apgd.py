@@ -13,8 +13,8 @@ from carom.attacks.estimators.base import State
 from carom.attacks.losses import Loss, logit_of, rival_logit
 from carom.attacks.part import register
 from carom.attacks.rules.base import Move, Update
-from carom.engine.query import Reading
-from carom.errors import CaromError
+from carom.attacks.whitebox.margins import lead_of
+from carom.engine.query import Objective, Reading
 from carom.syntax import argument
 
 _PAPER = "Croce and Hein 2020, arXiv 2003.01690"
@@ -28,10 +28,21 @@ class DLR(Loss):
     paper = _PAPER
 
     def against(self, logits: Tensor, classes: Tensor) -> Tensor:
-        if logits.shape[1] < 3:
-            raise CaromError(f"DLR needs at least 3 classes, and the surrogate has {logits.shape[1]}. Use CE.")
-        top = logits.topk(3).values
-        return (rival_logit(logits, classes) - logit_of(logits, classes)) / (top[:, 0] - top[:, 2] + 1e-12)
+        return (rival_logit(logits, classes) - logit_of(logits, classes)) / _spread(logits, 3)
+
+
+def _spread(logits: Tensor, depth: int) -> Tensor | float:
+    """z₍₁₎ minus the mean of z₍₃₎ to z₍depth₎, or of as many as there are. Two classes have only their margin."""
+    if logits.shape[1] < 3:
+        return 1.0
+    top = logits.topk(min(depth, logits.shape[1])).values
+    return top[:, 0] - top[:, 2:].mean(1) + 1e-12
+
+
+def targeted_dlr(rivals: Tensor) -> Objective:
+    """(z_t − z_y)/(z₍₁₎ − (z₍₃₎ + z₍₄₎)/2), with one rival t for each row."""
+    lead = lead_of(rivals)
+    return lambda reading: lead(reading) / _spread(reading.logits, 4)
 
 
 class Point(NamedTuple):

@@ -1,0 +1,208 @@
+"""carom's own sequence for robust accuracy: cheap attacks first, and others only where signs call for them."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from carom.attacks.context import Context
+from carom.attacks.loop import finish
+from carom.attacks.part import register
+from carom.attacks.views.base import Copies, View
+from carom.attacks.whitebox import signs
+from carom.attacks.whitebox.adaptive import EOT
+from carom.attacks.whitebox.climbing import MOST_STEPS, Guide, Search
+from carom.attacks.whitebox.margins import lead_of, likeliest_rivals
+from carom.attacks.whitebox.square import Square
+from carom.attacks.whitebox.stages import CLEAN, Record, Staged
+from carom.attacks.whitebox.thresholds import Thresholds
+from carom.draws import Indices
+from carom.engine.hardware import is_out_of_memory
+from carom.engine.query import take
+from carom.engine.unmasking import Through
+from carom.errors import describe
+from carom.syntax import argument
+
+_log = logging.getLogger(__name__)
+
+MARGIN = "margin"
+AVERAGED = "EOT"
+STRAIGHT_THROUGH = "straight-through"
+SMOOTHED = "smoothed gradient"
+GRADIENT_FREE = "gradient-free"
+
+STAGES = {
+    CLEAN: "The model is wrong without any attack.",
+    MARGIN: "Following the model's gradient.",
+    AVERAGED: "Following the gradient, averaged over the model's random draws.",
+    STRAIGHT_THROUGH: "Following a gradient that skips rounding, saturation, a vote or preprocessing (BPDA).",
+    SMOOTHED: "Following the gradient, averaged over nearby images.",
+    GRADIENT_FREE: "A random search that uses only the model's scores (Square).",
+}
+"""The stages in their order, and a sentence that explains each."""
+
+_STAND_INS: tuple[Through, ...] = ("steps", "detach", "preprocessing", "vote")
+_DRAWS = 8
+_NEIGHBOURS = 4
+_MASKED_REACH = 2.0
+_CLEARLY = 0.05  # Of the clean margin: by how much a stand-in must get further for that to be a sign.
+_QUERIES = (500, 1000, 2000, 3500, 5000)
+_HOPE = 4.0  # A search goes on while what it lacks is within so many times its last gain.
+
+
+@register
+@dataclass(frozen=True)
+class Audit(Staged):
+    """Each image's worst case. Margin attacks come first; EOT, BPDA and Square follow where gradients are masked."""
+
+    name = "audit"
+    single_step = True
+    runs_untuned = True
+    effort: int = argument(1, "multiplies the length of every search", 1, 5)
+
+    def cost(self, step: int, steps: int) -> int:
+        probes = 2 * (1 + len(_STAND_INS))
+        return probes + (3 + len(_STAND_INS)) * _DRAWS * MOST_STEPS * self.effort
+
+    def run(self, context: Context) -> Tensor:
+        return _Auditor(replace(context, alpha=context.eps), self.effort).run()
+
+
+@dataclass(frozen=True)
+class _Neighbours(View):
+    n: int
+
+    def __call__(self, x: Tensor, copies: Copies) -> Tensor:
+        shaken = x + copies.draws.uniform("noise", x.shape[1:], -copies.eps / 2, copies.eps / 2)
+        return x + (shaken.clamp(0, 1) - x).detach()
+
+
+class _Auditor:
+    """Every decision is made for each image from its own measurements, so no result depends on the batch."""
+
+    def __init__(self, context: Context, effort: int) -> None:
+        self.context = context
+        self.effort = effort
+        self.random = context.judge.random
+        self.has_gradient = not context.engine.no_gradient
+        self.record = Record(context, thorough=True)
+        self.signs = {sign: np.zeros(len(context.images), dtype=np.bool_) for sign in signs.SIGNS}
+        self.signs[signs.RANDOM][:] = self.random
+        self.signs[signs.NO_GRADIENT][:] = not self.has_gradient
+
+    def run(self) -> Tensor:
+        record = self.record
+        if self.context.eps > 0:
+            if self.has_gradient:
+                self._search(Guide(AVERAGED if self.random else MARGIN, self._averaged), record.standing())
+            if record.stands.any():
+                self._unmask(record.standing())
+            masked = np.any([found for sign, found in self.signs.items() if sign != signs.RANDOM], axis=0)
+            self._cross_thresholds(record.standing(np.flatnonzero(masked)))
+            self._smooth(record.standing(np.flatnonzero(self.signs[signs.MISLEADING])))
+            self._search_without_gradients(record.standing(np.flatnonzero(masked)))
+        images = range(len(self.context.images))
+        self.context.report("signs", [tuple(sign for sign in self.signs if self.signs[sign][row]) for row in images])
+        self.context.report("margin left", (record.margins / record.clean_margins).nan_to_num(0).clamp(0, 1).tolist())
+        # A useless gradient was not the end of the attack on any image.
+        self.context.engine.ledger.excuse(self.context.images)
+        return record.close()
+
+    def _averaged(self, context: Context, through: Through | None = None) -> Context:
+        """carom's own random defences already average some draws."""
+        context = context.unmasked(through) if through else context
+        return context.through(EOT(max(_DRAWS // context.engine.samples, 1))) if self.random else context
+
+    def _search(self, guide: Guide, rows: Indices) -> None:
+        if len(rows):
+            Search(self.record, guide, rows, self.effort).run()
+
+    def _note(self, sign: str, rows: Indices, found: Tensor) -> None:
+        self.signs[sign][rows] |= found.cpu().numpy()
+
+    def _unmask(self, rows: Indices) -> None:
+        """Test the gradient near the clean image and near the worst point, and follow each stand-in that differs."""
+        record = self.record
+        context = self.context.take(rows).at("signs")
+        points = [signs.inner_point(x, context) for x in (context.clean, take(record.points, rows))]
+        objective = lead_of(likeliest_rivals(context.read(points[1], wrt=None), 1)[:, 0])
+        followed = []
+        if self.has_gradient:
+            followed.append([signs.gradient_at(x, objective, context) for x in points])
+            for x, gradient in zip(points, followed[0], strict=True):
+                is_zero = signs.is_zero(gradient)
+                self._note(signs.ZERO_GRADIENT, rows, is_zero)
+                self._note(signs.MISLEADING, rows, signs.misleads(x, gradient, objective, context) & ~is_zero)
+
+        for through in _STAND_INS:
+            try:
+                gradients = [signs.gradient_at(x, objective, context.unmasked(through)) for x in points]
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                _log.info("The model fails under BPDA through %s, so that is left out. %s", through, describe(error))
+                continue
+            differs = _is_new(gradients, followed).cpu().numpy()
+            followed.append(gradients)
+            self._follow_stand_in(through, record.standing(rows[differs]))
+
+    def _follow_stand_in(self, through: Through, rows: Indices) -> None:
+        record = self.record
+        before = take(record.margins, rows)
+        asking = partial(self._averaged, through=through)
+        self._search(Guide(STRAIGHT_THROUGH, asking, exact=through != "vote", reach=_MASKED_REACH), rows)
+        if self.has_gradient:
+            gains = take(record.margins, rows) - before
+            self._note(signs.OUTDONE, rows, gains > _CLEARLY * take(record.clean_margins, rows).abs())
+            self.signs[signs.OUTDONE][rows] |= ~record.stands[rows]
+
+    def _cross_thresholds(self, rows: Indices) -> None:
+        if self.context.norm != "l2" or self.random or not len(rows):
+            return
+        thresholds = Thresholds.measure(self.context.take(rows))
+        if thresholds:
+            asking = partial(self._averaged, through="preprocessing")
+            guide = Guide(STRAIGHT_THROUGH, asking, momentum=0.8, jump=thresholds.best_for)
+            self._search(guide, rows[thresholds.coarse().cpu().numpy()])
+
+    def _smooth(self, rows: Indices) -> None:
+        def asking(context: Context) -> Context:
+            return context.through(_Neighbours(_DRAWS if self.random else _NEIGHBOURS))
+
+        self._search(Guide(SMOOTHED, asking, exact=False, momentum=0.9), rows)
+
+    def _search_without_gradients(self, rows: Indices) -> None:
+        """Square from its own start, and then in rounds from each image's worst point, whichever stage found that."""
+        record = self.record
+        rows = self._square(rows, 0, _QUERIES[0])
+        if self.random:
+            return  # Noise drowns the effect of the small squares that follow.
+        # Where gradients did no better than a short search, the search is all that there is.
+        unguided = np.isin(record.stages, (CLEAN, GRADIENT_FREE))
+        for first, last in pairwise(_QUERIES):
+            before = record.margins.clone()
+            rows = self._square(rows, first, last)
+            hopeful = (-record.margins < _HOPE * (record.margins - before)).cpu().numpy()
+            rows = rows[(hopeful | unguided)[rows]]
+
+    def _square(self, rows: Indices, first: int, last: int) -> Indices:
+        """Spend the queries `first` to `last` on these rows, and return those that still stand."""
+        if len(rows):
+            context = self._averaged(self.context.take(rows).at(GRADIENT_FREE, first))
+            origin = take(self.record.points, rows) if first else context.clean
+            best = finish(Square(resumed_at=first), origin, (last - first) * self.effort, context).state
+            self.record.offer(GRADIENT_FREE, rows, best.x)
+        return self.record.standing(rows)
+
+
+def _is_new(gradients: list[Tensor], followed: list[list[Tensor]]) -> Tensor:
+    """For each image, whether at some point it has a gradient unlike all those that were followed."""
+    at_points = []
+    for point, gradient in enumerate(gradients):
+        known = [signs.are_alike(gradient, earlier[point]) for earlier in followed]
+        at_points.append(~torch.stack([signs.is_zero(gradient), *known]).any(0))
+    return torch.stack(at_points).any(0)

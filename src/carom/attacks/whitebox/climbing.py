@@ -1,0 +1,209 @@
+"""The audit's gradient search: short climbs of the margin, repeated only where one came near."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from carom.attacks.budget import normalise
+from carom.attacks.context import Context
+from carom.attacks.loop import finish
+from carom.attacks.rules.base import Move, Rule, accumulate
+from carom.attacks.whitebox.apgd import choose
+from carom.attacks.whitebox.geometry import nearest_within
+from carom.attacks.whitebox.margins import confirmed, lead_of, leads, likeliest_rivals, margin, value_of
+from carom.attacks.whitebox.signs import is_zero
+from carom.attacks.whitebox.stages import Record, move_to
+from carom.draws import Indices, to_device
+from carom.engine.query import INPUT, Objective, Reading, take
+
+Start = Literal["clean", "corner", "detour", "best"]
+
+
+class Retry(NamedTuple):
+    """One more climb towards the rival that is `rank`-th nearest to winning, if its shortfall is within `reach`."""
+
+    rank: int
+    reach: float
+    steps: int
+    start: Start
+
+
+_FIRST_STEPS = 10
+_RIVALS = 9
+_RIVAL_STEPS = 5
+_DETOUR_STEPS = 3
+_RETRIES = (
+    Retry(0, 0.6, 15, "corner"),
+    Retry(1, 0.5, 15, "corner"),
+    Retry(2, 0.4, 15, "corner"),
+    Retry(3, 0.3, 15, "corner"),
+    Retry(0, 0.3, 20, "detour"),
+    Retry(1, 0.2, 20, "detour"),
+    Retry(0, 0.2, 20, "corner"),
+    Retry(0, 0.12, 20, "detour"),
+    Retry(1, 0.08, 20, "corner"),
+    Retry(0, 0.08, 20, "corner"),
+    Retry(0, 0.05, 20, "detour"),
+    Retry(0, 0.04, 60, "corner"),
+)
+_POLISH_STEPS = 30
+_POLISH_STRIDE = 0.5
+
+MOST_STEPS = (
+    1 + _FIRST_STEPS + _RIVALS * _RIVAL_STEPS + sum(retry.steps + _DETOUR_STEPS for retry in _RETRIES) + _POLISH_STEPS
+)
+"""Of one search."""
+
+
+@dataclass(frozen=True)
+class Guide:
+    """A way to ask for gradients, and the name of the stage that follows them."""
+
+    stage: str
+    asking: Callable[[Context], Context]
+    exact: bool = True
+    """Whether its logits are the model's own at x. If not, each step also asks the model."""
+    momentum: float = 0.5
+    reach: float = 1.0
+    """Widens every retry's reach, for a guide whose first climbs say less of what later ones will find."""
+    jump: Callable[[Tensor, Context], Tensor] | None = None
+    """In place of a step: the best point for a given gradient."""
+
+
+class Height(NamedTuple):
+    """A climb's state."""
+
+    x: Tensor
+    """The highest point so far."""
+    value: Tensor
+    leads: Tensor
+    """The highest lead that each class has had."""
+    done: Tensor
+    """The row fools the model, or has no gradient to follow."""
+    momentum: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Climb(Rule):
+    """Steps with momentum, whose size falls from `stride`·ε to 0 on a cosine. The last step only looks."""
+
+    guide: Guide
+    stride: float = 2.0
+
+    def step(self, x: Tensor, state: Height | None, context: Context) -> tuple[Move, Height]:
+        is_last = context.step == context.steps - 1
+        reading = self.guide.asking(context).read(x, wrt=None if is_last and self.guide.exact else INPUT)
+        height = self._after(x, reading, state, context)
+        if is_last:
+            return move_to(x, x, context), height
+        momentum = accumulate(height.momentum, self.guide.momentum, normalise(reading.gradient))
+        done = height.done | is_zero(momentum)
+        return move_to(self._next(x, momentum, context), x, context, done), height._replace(
+            momentum=momentum, done=done
+        )
+
+    def _next(self, x: Tensor, momentum: Tensor, context: Context) -> Tensor:
+        assert context.ball is not None
+        if self.guide.jump:
+            return self.guide.jump(momentum, context)
+        size = self.stride * context.eps * (1 + math.cos(math.pi * context.step / (context.steps - 1))) / 2
+        return nearest_within(context.ball, x.add(context.direction(momentum), alpha=size))
+
+    def _after(self, x: Tensor, reading: Reading, state: Height | None, context: Context) -> Height:
+        assert reading.value is not None
+        here = Height(x, reading.value, leads(reading), x.new_zeros(len(x), dtype=torch.bool))
+        if not context.judge.random:
+            margins = here.leads.amax(1) if self.guide.exact else value_of(margin, x, context)
+            here = here._replace(done=confirmed(x, margins, context))
+        if state is None:
+            return here
+        # On a random model the highest value may be luck, so the last point counts.
+        higher = ((here.value > state.value) | here.done | context.judge.random) & ~state.done
+        highest_leads = here.leads if context.judge.random else state.leads.maximum(here.leads)
+        return state._replace(
+            x=choose(higher, x, state.x),
+            value=here.value.where(higher, state.value),
+            leads=choose(state.done, state.leads, highest_leads),
+            done=state.done | here.done,
+        )
+
+
+class Search:
+    """All the climbs of one guide, on some of a record's images.
+
+    A rival's shortfall is the margin that it still lacks, divided by the margin that it has gained since the clean
+    image. It has no unit, and depends on no other image. Climbs from other starts seldom gain more than a quarter
+    as much again, so the effort goes to small shortfalls.
+    """
+
+    def __init__(self, record: Record, guide: Guide, rows: Indices, effort: int) -> None:
+        self._record = record
+        self._guide = guide
+        self._rows = rows
+        self._effort = effort
+        self._climbs = 0
+        context = guide.asking(record.context.take(rows).at(guide.stage))
+        # A stand-in's logits exist only in a pass that takes its gradient.
+        clean = context.read(context.clean, margin, wrt=None if guide.exact else INPUT)
+        self._rivals = likeliest_rivals(clean, _RIVALS)
+        self._clean_leads = leads(clean)
+        self._best_leads = self._clean_leads.clone()
+
+    def run(self) -> None:
+        everyone = np.ones(len(self._rows), dtype=np.bool_)
+        self._climb(everyone, None, _FIRST_STEPS, "corner")
+        for rivals in self._rivals.T:
+            self._climb(everyone, rivals, _RIVAL_STEPS, "clean")
+        for retry in _RETRIES:
+            if retry.rank < self._rivals.shape[1]:
+                shortfalls, rivals = self._shortfalls().sort(dim=1, stable=True)
+                near = shortfalls[:, retry.rank] < retry.reach * self._guide.reach
+                self._climb(near.cpu().numpy(), rivals[:, retry.rank], retry.steps, retry.start)
+        if self._record.context.judge.random:
+            self._climb(everyone, None, _POLISH_STEPS, "best")
+
+    def _shortfalls(self) -> Tensor:
+        gains = self._best_leads - self._clean_leads
+        return torch.where(gains > 0, -self._best_leads / gains, math.inf)
+
+    def _climb(self, wanted: np.ndarray, rivals: Tensor | None, steps: int, start: Start) -> None:
+        """Climb the lead of each image's rival, or else its margin. `wanted` and `rivals` cover all its images."""
+        self._climbs += 1  # Also for a climb that nobody needs, so that no image's draws depend on the others.
+        chosen = np.flatnonzero(wanted & self._record.stands[self._rows])
+        if not len(chosen):
+            return
+        rows = self._rows[chosen]
+        context = self._record.context.take(rows).at(self._guide.stage, self._climbs)
+        context = replace(context, alpha=context.eps)
+        objective = margin if rivals is None else lead_of(take(rivals, chosen))
+        rule = Climb(self._guide, _POLISH_STRIDE if start == "best" else 2.0)
+        origin = self._origin(start, rows, context.at("start"))
+        height = finish(rule, origin, steps * self._effort, context.raising(objective)).state
+        index = to_device(chosen, origin.device)
+        self._best_leads[index] = self._best_leads[index].maximum(height.leads)
+        self._record.offer(self._guide.stage, rows, height.x)
+
+    def _origin(self, start: Start, rows: Indices, context: Context) -> Tensor:
+        clean = context.clean
+        if start == "clean":
+            return clean
+        if start == "best":
+            return take(self._record.points, rows)
+        corner = context.project(clean + context.eps * context.direction(context.noise(clean, 1)))
+        if start == "corner":
+            return corner
+        # Random pixels all give much the same logits. A random direction among the logits leads somewhere else.
+        weights = context.draws.uniform("weights", self._clean_leads.shape[1:], -1, 1)
+        return finish(Climb(self._guide), corner, _DETOUR_STEPS, context.raising(_weighted(weights))).state.x
+
+
+def _weighted(weights: Tensor) -> Objective:
+    def weighted_sum(reading: Reading) -> Tensor:
+        return (reading.logits * reading.of(weights)).sum(1)
+
+    return weighted_sum
