@@ -141,7 +141,7 @@ def other_value(part, field):
 HOMES = tuple(f"carom.attacks.{home}" for home in ("backward", "estimators", "losses", "rules", "views"))
 BUILT_IN = sorted({part for part in PARTS.values() if part.__module__.startswith(HOMES)}, key=lambda part: part.name)
 USUAL = {"n": 2, "m": 2, "q": 3, "rounds": 2, "weight": 50}
-UNUSUAL = {"n": 3, "m": 3, "q": 2, "rounds": 1, "margin": 0.9, "late": 0.9, "scale": 1.5, "limit": 0.1}
+UNUSUAL = {"n": 3, "m": 3, "q": 2, "rounds": 1, "margin": 0.9, "late": 0.9, "scale": 1.5, "limit": 0.1, "lr": 1e5}
 
 
 @pytest.mark.parametrize("part", BUILT_IN, ids=lambda part: part.name)

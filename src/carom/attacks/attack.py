@@ -77,7 +77,7 @@ class Attack:
 
     @property
     def needs_partners(self) -> bool:
-        return any(view.needs_partners for view in self.parts.views)
+        return any(part.needs_partners for part in self.parts.parts())
 
     def settings(self) -> dict[str, Any]:
         """All that decides the result, as JSON values."""
@@ -143,7 +143,7 @@ class Attack:
     ) -> Crafted:
         """Attack `images`, away from `labels` or towards `targets`.
 
-        `partners` is the pool for Admix and US-MM, by default the images themselves.
+        `partners` is the pool for Admix, US-MM, CFM and L2T, by default the images themselves.
         `progress` is told of every batch of gradients.
         `eight_bit` says that the images will be saved, so that an attack that keeps a best point judges it rounded.
         """

@@ -45,6 +45,8 @@ class Part:
     """Whether it needs the model as written: in its own precision, and with no layers fused."""
     tied_to_positions: ClassVar[bool] = False
     """Whether it compares a layer with the clean image's, position by position."""
+    needs_partners: ClassVar[bool] = False
+    """Whether it draws on the pool of other clean images."""
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)

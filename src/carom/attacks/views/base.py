@@ -43,7 +43,6 @@ class Copies:
 class View(Part):
     """A batched transform that the gradient passes through. It must not change x in place."""
 
-    needs_partners: ClassVar[bool] = False
     keeps_positions: ClassVar[bool] = False
     """Set it for a view that changes values but moves none, so that it can be combined with FIA and its kin."""
 
