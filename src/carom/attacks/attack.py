@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from carom.attacks.budget import Norm, default_eps
 from carom.attacks.crafting import Crafted, Crafter, Group
 from carom.attacks.identity import code_digest
-from carom.attacks.inputs import Classes, check_targets, checked_classes, checked_images
+from carom.attacks.inputs import Classes, check_targets, checked_classes, checked_images, checked_mask
 from carom.attacks.loop import walk_cost
 from carom.attacks.losses import Function, Loss
 from carom.attacks.names import Description, name_of, read_parts
@@ -45,6 +45,7 @@ class Attack:
     norm: Norm
     given_steps: int | None
     given_alpha: float | None
+    has_default_eps: bool = field(default=False, compare=False)
 
     @property
     def steps(self) -> int:
@@ -57,6 +58,11 @@ class Attack:
         return math.prod(part.n for part in self.parts.wrappers if isinstance(part, Repeat))
 
     @property
+    def total_steps(self) -> int:
+        """The length of the walk, which `Repeat` multiplies."""
+        return self.steps * self._repeats
+
+    @property
     def alpha(self) -> float:
         wishes = (self.given_alpha, *(part.default_alpha(self.eps, self.steps) for part in self.parts.parts()))
         return next((alpha for alpha in wishes if alpha is not None), self.eps / self.steps)
@@ -64,7 +70,7 @@ class Attack:
     @cached_property
     def cost(self) -> int:
         """Gradients per image, per surrogate. For an attack that stops early, the most that it can take."""
-        steps = self.steps * self._repeats
+        steps = self.total_steps
         if steps > MAX_COST:
             raise CaromError(f"{self.name} would take more steps than the limit of {MAX_COST:,}.")
         set_up = sum(part.set_up_cost(steps) for part in self.parts.assembled_parts())
@@ -94,8 +100,12 @@ class Attack:
         """The attack for images that are saved in 8 bits: a budget a hair under a whole grey level is that level."""
         return replace(self, eps=whole_levels(self.eps)) if self.norm == "linf" else self
 
-    def with_cost(self, gradients: int) -> "Attack":
-        """The same attack with as many steps as fit in `gradients`."""
+    def with_cost(self, gradients: int, keep_step: bool = True) -> "Attack":
+        """The same attack with as many steps as fit in `gradients`, each of the size that it has now.
+
+        Smaller steps would weaken a longer attack. A shorter one's grow only as far as it needs to reach ε, unless
+        `alpha` was given. Without `keep_step`, the size is the default for the new length, which is usually ε / steps.
+        """
 
         def cost(steps: int) -> int:
             try:
@@ -108,7 +118,11 @@ class Attack:
         steps = bisect_right(range(1, gradients // self._repeats + 1), gradients, key=cost)
         if self.cost and not (steps and cost(steps)):
             raise CaromError(f"{self.name} cannot run on {gradients} gradients. Allow more, or lower its arguments.")
-        return replace(self, given_steps=steps or 1)
+        fitted = replace(self, given_steps=steps or 1)
+        if not keep_step or self.given_alpha is not None:
+            return fitted
+        reaching = min(fitted.alpha, self.eps / fitted.total_steps)
+        return replace(fitted, given_alpha=max(self.alpha, reaching))
 
     def __repr__(self) -> str:
         budget = f"{self.norm} ≤ {self.eps:.4g}, {self.steps} steps of {self.alpha:.4g}"
@@ -140,12 +154,16 @@ class Attack:
         partners: Partners | None = None,
         progress: Callable[[int], object] | None = None,
         eight_bit: bool = False,
+        mask: Tensor | None = None,
+        keep_steps: Sequence[int] = (),
     ) -> Crafted:
         """Attack `images`, away from `labels` or towards `targets`.
 
         `partners` is the pool for Admix, US-MM, CFM and L2T, by default the images themselves.
         `progress` is told of every batch of gradients.
         `eight_bit` says that the images will be saved, so that an attack that keeps a best point judges it rounded.
+        `mask` is 1 where the images may change: (height, width) for all, or (batch, 1, height, width) for each.
+        `keep_steps` are the numbers of steps after which the images are kept too, as `waypoints`.
         """
         if not isinstance(seed, Integral):
             raise CaromError(f"The seed must be a whole number, not {seed!r}.")
@@ -159,11 +177,22 @@ class Attack:
                 check_targets(labels, targets)
             if not len(clean):
                 return Crafted.of_nothing(clean, self.cost)
+            mask = None if mask is None else checked_mask(mask, clean)
             prepared = prepare(model, self._workload(clean, labels, targets), precision, place)
             pool = self._pool(partners, clean, labels, prepared.surrogate)
-            steps = self.steps * self._repeats
+            steps = self.total_steps
             crafter = Crafter(
-                self.parts, prepared, self.eps, self.alpha, self.norm, steps, seed, pool, eight_bit, progress
+                self.parts,
+                prepared,
+                self.eps,
+                self.alpha,
+                self.norm,
+                steps,
+                seed,
+                pool,
+                eight_bit,
+                progress,
+                keep_steps,
             )
             # One chunk of images at a time keeps the state of the parts small, whatever the batch.
             together = prepared.surrogate.chunk
@@ -171,13 +200,14 @@ class Attack:
             with preserved(model):
                 for start in range(0, len(clean), together):
                     rows = slice(start, start + together)
-                    groups.append(crafter(clean[rows], labels[rows], None if targets is None else targets[rows]))
+                    given = [None if each is None else each[rows] for each in (targets, mask)]
+                    groups.append(crafter(clean[rows], labels[rows], *given))
                     self._check_cost(groups[-1])
             return Crafted.of(groups, prepared.surrogate)
 
     def _workload(self, clean: Tensor, labels: Tensor, targets: Tensor | None) -> Workload:
         parts = self.parts
-        one_copy = self.cost <= self.steps * self._repeats
+        one_copy = self.cost <= self.total_steps
         return Workload(
             clean,
             labels,
@@ -234,6 +264,7 @@ def attack(
     norm = str(norm).lower()
     if norm not in ("linf", "l2"):
         raise CaromError(f'The norm must be "linf" or "l2", not {norm!r}.')
+    has_default_eps = eps is None
     eps = default_eps(norm) if eps is None else eps
     for role, size in (("eps", eps), ("alpha", 0 if alpha is None else alpha)):
         if not isinstance(size, Real) or not 0 <= float(size) < math.inf:
@@ -255,4 +286,4 @@ def attack(
     built = Attack(name_of(name), recipe, float(eps), cast(Norm, norm), steps and int(steps), alpha and float(alpha))
     if built.cost > MAX_COST:
         raise CaromError(f"{built.name} would cost {built.cost:,} gradients per image, and the limit is {MAX_COST:,}.")
-    return built
+    return replace(built, has_default_eps=has_default_eps)

@@ -1,11 +1,13 @@
 """The set that an adversarial image must stay in, and the normalisations that go with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from carom.draws import Indices
+from carom.engine.query import take
 from carom.errors import CaromError
 
 Norm = Literal["linf", "l2"]
@@ -42,6 +44,19 @@ def unit(gradient: Tensor, norm: Norm) -> Tensor:
     return gradient / _nonzero(_rms(gradient))
 
 
+def masked(change: Tensor, mask: Tensor | None) -> Tensor:
+    """The change, with zeros outside the mask."""
+    return change if mask is None else change.where(mask, 0)
+
+
+def confined(change: Tensor, mask: Tensor | None, norm: Norm) -> Tensor:
+    """A change of the same length that lies inside the mask. Under L2, what is left of it is stretched."""
+    inside = masked(change, mask)
+    if mask is None or norm == "linf":
+        return inside
+    return unit(inside, norm) * _rms(change)
+
+
 @dataclass(frozen=True)
 class Ball:
     """Valid images within `radius` of `centre`. An L2 radius is given per pixel, as a root mean square."""
@@ -49,9 +64,14 @@ class Ball:
     centre: Tensor
     radius: float
     norm: Norm
+    mask: Tensor | None = None
+    """True where a value may change, with a row for each of the centre's."""
+
+    def take(self, rows: Indices) -> "Ball":
+        return replace(self, centre=take(self.centre, rows), mask=take(self.mask, rows))
 
     def project(self, x: Tensor) -> Tensor:
-        offset = x - self.centre
+        offset = masked(x - self.centre, self.mask)
         if self.norm == "linf":
             offset.clamp_(-self.radius, self.radius)
         else:

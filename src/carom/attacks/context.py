@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from carom.attacks.budget import Ball, Norm, unit
+from carom.attacks.budget import Ball, Norm, masked, unit
 from carom.attacks.copies import Chain, Drawn
 from carom.attacks.part import Part
 from carom.attacks.partners import Partners
@@ -49,6 +49,8 @@ class Context:
     """Where the loop keeps x. A roll-out has none."""
     originals: Tensor
     """The clean form of the engine's images."""
+    masks: Tensor | None = None
+    """Where each of the engine's images may change. A roll-out leaves the ball, but not these."""
     partners: Partners | None = None
     set_ups: dict[str, Any] = field(default_factory=dict)
     """What each part's `prepare` gave, by the part's name, with one row for each of the engine's images."""
@@ -70,6 +72,10 @@ class Context:
     @property
     def clean(self) -> Tensor:
         return take(self.originals, self.images)
+
+    @property
+    def mask(self) -> Tensor | None:
+        return take(self.masks, self.images)
 
     @property
     def labels(self) -> Tensor:
@@ -102,8 +108,8 @@ class Context:
     # The budget
 
     def direction(self, gradient: Tensor) -> Tensor:
-        """sign(gradient), or its counterpart under an L2 budget."""
-        return unit(gradient, self.norm)
+        """sign(gradient), or its counterpart under an L2 budget. It is zero outside the mask."""
+        return unit(masked(gradient, self.mask), self.norm)
 
     def project(self, x: Tensor) -> Tensor:
         return self.ball.project(x) if self.ball else x
@@ -164,7 +170,7 @@ class Context:
             query=self.query.take(rows),
             images=self.images[rows],
             draws=self.draws.take(rows),
-            ball=self.ball and replace(self.ball, centre=take(self.ball.centre, rows)),
+            ball=self.ball and self.ball.take(rows),
             views=tuple(Drawn(view, draws.take(rows)) for view, draws in self.views),
             look_ahead=take(self.look_ahead, rows),
             active=take(self.active, rows),

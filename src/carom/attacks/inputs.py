@@ -49,6 +49,32 @@ def checked_classes(classes: Classes, count: int, role: str) -> Tensor:
     return tensor.long().clone()
 
 
+def checked_mask(mask: Tensor, images: Tensor) -> Tensor:
+    """True where a value may change, in the images' shape. It is given for all the images, or for each."""
+    try:
+        mask = torch.as_tensor(mask).detach().to(images.device)
+    except (TypeError, ValueError, RuntimeError):
+        raise CaromError(f"The mask must be a tensor, not {mask!r:.60}.") from None
+    if not ((mask == 0) | (mask == 1)).all():
+        raise CaromError(
+            "The mask must be 1 where the images may change, and 0 elsewhere. Use mask > 0.5, or the like."
+        )
+    if not mask.any():
+        raise CaromError("The mask is 0 everywhere, so nothing could change. Set it to 1 where the images may.")
+    count, channels, height, width = images.shape
+    given = tuple(mask.shape)
+    if mask.dim() == 3 and len(mask) == count:
+        if count == channels and (mask != mask[0]).any():
+            raise CaromError(f"A mask of {given} may be by image or by channel. Give mask[:, None] or mask[None].")
+        mask = mask[:, None]
+    leading = zip(reversed(mask.shape[:-2]), (channels, count), strict=False)
+    if given[-2:] != (height, width) or mask.dim() > 4 or any(size not in (1, full) for size, full in leading):
+        raise CaromError(
+            f"The mask is {given}. Give {(height, width)} for all the images, or {(count, 1, height, width)} for each."
+        )
+    return mask.bool().expand(images.shape)
+
+
 def check_targets(labels: Tensor, targets: Tensor) -> None:
     same = (labels == targets).nonzero()[:, 0].tolist()
     if same:

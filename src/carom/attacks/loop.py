@@ -1,6 +1,6 @@
 """The one loop. It runs attacks, LFF's roll-outs, GI's warm-up and RAP's inner search."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +11,9 @@ from carom.attacks.context import Context
 from carom.attacks.estimators.base import State
 from carom.attacks.rules.base import Move, Rule
 from carom.draws import to_device
+
+Watch = Callable[[int, Tensor], None]
+"""Is told how many steps have been taken, and where they led."""
 
 
 class Step(NamedTuple):
@@ -51,17 +54,21 @@ def walk(rule: Rule, origin: Tensor, steps: int, context: Context, planned: int 
             return
 
 
-def finish(rule: Rule, origin: Tensor, steps: int, context: Context, planned: int | None = None) -> End:
+def finish(
+    rule: Rule, origin: Tensor, steps: int, context: Context, planned: int | None = None, watch: Watch | None = None
+) -> End:
     """Where a walk ends, and its last state."""
     end = End(origin, None)
-    for step in walk(rule, origin, steps, context, planned):
+    for taken, step in enumerate(walk(rule, origin, steps, context, planned), 1):
         end = End(step.x, step.state)
+        if watch:
+            watch(taken, step.x)
     return end
 
 
-def solve(rule: Rule, origin: Tensor, steps: int, context: Context) -> Tensor:
+def solve(rule: Rule, origin: Tensor, steps: int, context: Context, watch: Watch | None = None) -> Tensor:
     """The point that the rule chooses after its walk."""
-    end = finish(rule, origin, steps, context)
+    end = finish(rule, origin, steps, context, watch=watch)
     return rule.answer(end.x, end.state, replace(context.at("answer"), step=steps, steps=steps))
 
 

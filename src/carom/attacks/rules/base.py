@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from carom.attacks.budget import normalise
+from carom.attacks.budget import masked, normalise
 from carom.attacks.context import Context
 from carom.attacks.estimators.base import Estimator, Plain, State
 from carom.attacks.part import Part
@@ -76,7 +76,7 @@ class Update(Rule):
             x = x + ahead
             context = replace(context, look_ahead=ahead)
         estimate, below = self.base.estimate(x, below, context)
-        move, own = self.move(estimate, own, context)
+        move, own = self.move(masked(estimate, context.mask), own, context)
         return move, (own, below)
 
     def cost(self, step: int, steps: int) -> int:

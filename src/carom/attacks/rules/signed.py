@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from carom.attacks.budget import confined
 from carom.attacks.context import Context
 from carom.attacks.estimators.base import State
 from carom.attacks.part import register
@@ -48,7 +49,8 @@ class PGD(Iterative):
         return 2.5 * eps / steps
 
     def start(self, origin: Tensor, context: Context) -> Tensor:
-        return context.project(origin + context.at("start").noise(origin, self.radius))
+        noise = context.at("start").noise(origin, self.radius)
+        return context.project(origin + confined(noise, context.mask, context.norm))
 
 
 @register
@@ -91,7 +93,7 @@ class Noise(Rule):
 
     def step(self, x: Tensor, state: State, context: Context) -> tuple[Move, State]:
         signs = context.draws.uniform("signs", x.shape[1:], -1, 1).sign()
-        return Move(signs, signs, signs), None
+        return Move(confined(signs, context.mask, context.norm), signs, signs), None
 
     def cost(self, step: int, steps: int) -> int:
         return 0
