@@ -1,6 +1,7 @@
 """Parts that change the surrogate's backward pass and leave its predictions alone."""
 
 import logging
+import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -76,7 +77,9 @@ class SGM(Backward):
             gammas |= dict.fromkeys(blocks if self.first else blocks[1:], 0.2)
             gammas |= dict.fromkeys((layer for layer in stage.children() if _is_one_of(layer, _DENSE_LAYERS)), 0.5)
         if self.required and not gammas and any(_is_one_of(layer, _RESIDUAL_BLOCKS) for layer in network.modules()):
-            raise CaromError("SGM spares each stage's first block, and this ResNet has no other. Use SGM(first=true).")
+            message = "SGM spares each stage's first block, and this ResNet has no other. Use SGM(first=true)."
+            warnings.warn(message, stacklevel=2)
+            return True
         for block, gamma in gammas.items():
             # Only the branch passes through conv1.
             scale = ScaleGradient(gamma if self.gamma is None else self.gamma)
