@@ -170,6 +170,8 @@ class Engine:
 
     def _count(self, images: Indices, query: Query) -> None:
         share = 1.0 if query.members is None else float((query.members[0] != 0).double().mean())
+        if query.wrt and query.rehearsal:
+            share *= 2
         np.add.at(self.ledger.gradients if query.wrt else self.ledger.forwards, images, share)
         if self._progress and query.wrt:
             done = round(self.ledger.gradients.sum())

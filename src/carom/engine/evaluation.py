@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from carom.draws import lending
-from carom.engine.query import INPUT, Batch, Edit, Passing, Query, Reading, take
+from carom.engine.query import INPUT, REHEARSING, Batch, Edit, Passing, Query, Reading, take
 from carom.engine.surrogate import Surrogate
 from carom.engine.unmasking import unmasked
 from carom.errors import CaromError
@@ -78,6 +78,7 @@ class _Evaluation:
         self.live: dict[Site, Tensor] = {}
         """The features at those sites, as nodes of the model's graph."""
         self.scale = _Scale()
+        self.memo: dict[Any, Any] = {}
 
     def run(self) -> Reading:
         query = self.query
@@ -125,11 +126,10 @@ class _Evaluation:
         query = self.query
         needed = {site for sites in self.sites.values() for site in sites}
         edits: dict[Site, list[tuple[Edit, Passing]]] = {site: [] for site in needed}
-        memo: dict[Any, Any] = {}
         for number, bound in enumerate(query.edits):
             site = bound.function.site
             sites_of(self.surrogate, site.name)
-            passing = Passing(site, bound.rows, self.batch.draws.at("edit", number, site.name), memo)
+            passing = Passing(site, bound.rows, self.batch.draws.at("edit", number, site.name), self.memo)
             edits.setdefault(site, []).append((bound.function, passing))
         actions = {site: partial(self._at_site, site, site in needed, edits[site]) for site in edits}
         visit = Visit(actions, until=() if query.logits else needed)
@@ -178,6 +178,10 @@ class _Evaluation:
             for layer in self.query.wrt
         }
         sources = [source for each in places.values() for source in each]
+        if self.query.rehearsal:
+            self.memo[REHEARSING] = True
+            torch.autograd.grad(starts, sources, seeds, retain_graph=True, allow_unused=True)
+            self.memo[REHEARSING] = False
         results = iter(torch.autograd.grad(starts, sources, seeds, allow_unused=True))
         for layer, each in places.items():
             parts = [next(results) for _ in each]

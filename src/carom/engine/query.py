@@ -17,6 +17,9 @@ T = TypeVar("T")
 INPUT = "input"
 """As a place for the gradient: the images."""
 
+REHEARSING = "rehearsing"
+"""The key in `Passing.memo` that is true during a query's rehearsal."""
+
 
 def take(values: Any, rows: Indices) -> Any:
     """Some rows of an array, or of each array in a tuple or a dict. Anything else is the same for all rows."""
@@ -131,6 +134,8 @@ class Query:
     edits: tuple[Bound[Edit], ...] = ()
     members: Tensor | None = None
     """(rows, members): weights in place of the ensemble's own. A zero skips that member's pass."""
+    rehearsal: bool = False
+    """Whether a first backward pass runs for the edits to watch. It counts as a gradient."""
     unmasked: Through | None = None
     """Which of the model's steps get a stand-in on the way back."""
 

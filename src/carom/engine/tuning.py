@@ -162,13 +162,12 @@ class Tuner:
         form.precision = precision
         form.survey = self._survey
         form.taps = self._taps
-        # Attention is written out by a function mode, which a graph cannot hold.
-        taps.install(form.model, [tap for tap in self._taps if tap[1] == "attention"])
+        taps.wrap(form.model, self._taps)
         for each in passes:
             if each.suits(form, self._facts):
                 each.apply(form, self._facts)
                 form.tuning += (each.name,)
-        taps.install(form.model, [tap for tap in self._taps if tap[1] != "attention" and tap not in form.traced_taps])
+        taps.install(form.model, [tap for tap in self._taps if tap not in form.traced_taps])
         self._check.require(form, whole)
         return form
 

@@ -70,15 +70,16 @@ def is_attention_softmax(function: Callable[..., Any], args: Any) -> bool:
 
 
 class AttentionWeights(Interceptor):
-    """Passes the weights of each attention, after their softmax, through `visit`."""
+    """Passes each attention through `visit(values, point)`: as `scores` before its softmax, and `attention` after."""
 
-    def __init__(self, visit: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, visit: Callable[[Tensor, str], Tensor]) -> None:
         super().__init__()
         self.visit = visit
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if function is functional.scaled_dot_product_attention:
             scores, values = attention_scores(*args, **kwargs)
-            return self.visit(scores.softmax(-1)) @ values
-        result = function(*args, **kwargs)
-        return self.visit(result) if is_attention_softmax(function, args) else result
+            return self.visit(self.visit(scores, "scores").softmax(-1), "attention") @ values
+        if is_attention_softmax(function, args):
+            return self.visit(function(self.visit(args[0], "scores"), *args[1:], **kwargs), "attention")
+        return function(*args, **kwargs)

@@ -1,11 +1,11 @@
 """A place inside a network."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from torch import Tensor, nn
 
-Point = Literal["output", "input", "attention"]
+Point = str
+"""`output`, `input`, `attention`, the `scores` before its softmax, or a point of an operation, such as `relu.in`."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from carom.errors import CaromError, suggest
 from carom.models.inspect import networks
 from carom.sites.attention import AttentionWeights
 from carom.sites.members import classifiers
+from carom.sites.operations import OPERANDS, Operation, WatchedOperations
 from carom.sites.site import Point, Site
+from carom.sites.structure import Seen, Structure, inputs_of, structure_of
 from carom.sites.taps import first_tensor
 from carom.syntax import parse_number
 
@@ -22,8 +25,27 @@ from carom.syntax import parse_number
 class Survey:
     """A model's sites, in the order in which a pass reaches them."""
 
-    sites: tuple[Site, ...]
-    members: int
+    everything: tuple[Site, ...]
+    """With the sites of operations, which parts reach through `structures`."""
+    structures: tuple[Structure, ...]
+    """One for each member of an ensemble."""
+
+    @property
+    def members(self) -> int:
+        return len(self.structures)
+
+    @cached_property
+    def sites(self) -> tuple[Site, ...]:
+        """Those of layers, which users name."""
+        return tuple(site for site in self.everything if site.point in ("output", "input", "attention"))
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {site.name: position for position, site in enumerate(self.everything)}
+
+    def is_after(self, site: Site, other: Site) -> bool:
+        """Whether a pass through one member reaches `site` later than `other`."""
+        return site.member == other.member and self._positions[site.name] > self._positions[other.name]
 
     def of(self, member: int) -> list[Site]:
         """The sites of one member of an ensemble. A single model is member 0."""
@@ -31,8 +53,8 @@ class Survey:
 
     def find(self, layer: str) -> tuple[Site, ...]:
         """What a name or a depth such as `40%` stands for: a site in each member, unless the name says which."""
-        if exact := [site for site in self.sites if site.name == layer]:
-            return tuple(exact)
+        if layer in self._positions:
+            return (self.everything[self._positions[layer]],)
         return tuple(self._find_in(member, layer) for member in range(self.members))
 
     def _find_in(self, member: int, layer: str) -> Site:
@@ -78,6 +100,15 @@ class _Sighting:
     """Its place in the autograd graph."""
     products: int
     """How many convolutions and linear layers had run."""
+    operation: Operation | None
+
+
+def _channel_axis(layer: nn.Module) -> int | None:
+    """Of one image's output, if the layer is a convolution or a linear layer."""
+    axes = max((weight.dim() for weight in layer.parameters(recurse=False)), default=0)
+    if axes < 2 or layer._modules:
+        return None
+    return -1 if axes == 2 else 0
 
 
 class _Watcher:
@@ -96,11 +127,13 @@ class _Watcher:
                     stack.enter_context(layer.register_forward_pre_hook(self._enter))
                     stack.enter_context(layer.register_forward_hook(self._leave))
             stack.enter_context(AttentionWeights(self._attend))
+            stack.enter_context(WatchedOperations(self._operate, lambda: OPERANDS if self._running else ()))
             return classifier(images)
 
-    def _note(self, layer: nn.Module, point: Point, values: Tensor | None) -> None:
+    def _note(self, layer: nn.Module, point: Point, values: Tensor | None, operation: Operation | None = None) -> None:
         if values is not None:
-            self.seen[layer, point, self.calls[layer, point]] = _Sighting(values.shape, values.grad_fn, self.products)
+            sighting = _Sighting(values.shape, values.grad_fn, self.products, operation)
+            self.seen[layer, point, self.calls[layer, point]] = sighting
         self.calls[layer, point] += 1
 
     def _enter(self, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -109,15 +142,21 @@ class _Watcher:
 
     def _leave(self, layer: nn.Module, _inputs: object, output: object) -> None:
         self._running.pop()
-        holds_matrix = any(weight.dim() > 1 for weight in layer.parameters(recurse=False))
-        self.products += isinstance(layer, nn.MultiheadAttention) or (holds_matrix and not layer._modules)
+        self.products += isinstance(layer, nn.MultiheadAttention) or _channel_axis(layer) is not None
         self._note(layer, "output", first_tensor(output))
 
-    def _attend(self, weights: Tensor) -> Tensor:
+    def _operate(self, values: Tensor, point: Point, operation: Operation) -> Tensor:
+        layer = self._running[-1]
+        # A linear layer's own output is the better site, since tuning may replace the function that it calls.
+        if operation.kind != "linear" or _channel_axis(layer) is None:
+            self._note(layer, point, values, operation)
+        return values
+
+    def _attend(self, values: Tensor, point: Point) -> Tensor:
         owners = [layer for layer in self._running if not isinstance(layer, nn.Softmax)]
         if owners:
-            self._note(owners[-1], "attention", weights)
-        return weights
+            self._note(owners[-1], point, values)
+        return values
 
 
 def count_users(logits: Tensor) -> Counter[Any]:
@@ -125,7 +164,7 @@ def count_users(logits: Tensor) -> Counter[Any]:
     users: Counter[Any] = Counter()
     pending = [logits.grad_fn] if logits.grad_fn else []
     while pending:
-        for node in _inputs_of(pending.pop()):
+        for node in inputs_of(pending.pop()):
             users[node] += 1
             if users[node] == 1:
                 pending.append(node)
@@ -144,7 +183,7 @@ def _trunk(logits: Tensor) -> set[Any]:
         waiting.remove(node)
         if not waiting:
             trunk.add(node)
-        for source in _inputs_of(node):
+        for source in inputs_of(node):
             waiting.add(source)
             users[source] -= 1
             if users[source] == 0:
@@ -152,11 +191,7 @@ def _trunk(logits: Tensor) -> set[Any]:
     return trunk
 
 
-def _inputs_of(node: Any) -> list[Any]:
-    return [source for source, _ in node.next_functions if source is not None]
-
-
-def _survey_member(model: nn.Module, member: int, images: Tensor) -> list[Site]:
+def _survey_member(model: nn.Module, member: int, images: Tensor) -> list[Seen]:
     """Comparing a batch of two with a batch of three shows which axis of each tensor runs over the images."""
     classifier = classifiers(model)[member]
     two = _Watcher()
@@ -167,7 +202,7 @@ def _survey_member(model: nn.Module, member: int, images: Tensor) -> list[Site]:
     paths = {layer: path for path, layer in model.named_modules()}
     names = {layer: name for name, layer in networks(classifier)[0].named_modules()}
     prefix = f"{member + 1}/" if len(classifiers(model)) > 1 else ""
-    sites = []
+    sightings = []
     for (layer, point, call), seen in two.seen.items():
         larger = three.seen.get((layer, point, call), seen).shape
         axes = [axis for axis, (a, b) in enumerate(zip(seen.shape, larger, strict=False)) if a != b]
@@ -175,32 +210,37 @@ def _survey_member(model: nn.Module, member: int, images: Tensor) -> list[Site]:
         if (
             len(axes) != 1
             or 3 * seen.shape[axes[0]] != 2 * larger[axes[0]]
-            or not (names[layer] or point == "attention")
+            or (not names[layer] and point in ("input", "output"))
         ):
             continue
         groups = seen.shape[axes[0]] // 2
         others = [length for axis, length in enumerate(seen.shape) if axis != axes[0]]
         name = prefix + names[layer] + (f":{point}" if point != "output" else "")
-        sites.append(
-            Site(
-                name=f"{name}#{call + 1}" if two.calls[layer, point] > 1 else name,
-                path=paths[layer],
-                point=point,
-                call=call,
-                member=member,
-                kind=type(layer),
-                shape=tuple(others) if groups == 1 else (groups, *others),
-                batch_axis=axes[0],
-                groups=groups,
-                depth=seen.products / max(two.products, 1),
-                trunk=seen.node in trunk,
-            )
+        site = Site(
+            name=f"{name}#{call + 1}" if two.calls[layer, point] > 1 else name,
+            path=paths[layer],
+            point=point,
+            call=call,
+            member=member,
+            kind=type(layer),
+            shape=tuple(others) if groups == 1 else (groups, *others),
+            batch_axis=axes[0],
+            groups=groups,
+            depth=seen.products / max(two.products, 1),
+            trunk=seen.node in trunk,
         )
-    return sites
+        channel_axis = {"output": _channel_axis(layer), "linear.out": -1}.get(point)
+        sightings.append(Seen(site, seen.node, seen.operation, channel_axis))
+    return sightings
 
 
 @torch.enable_grad()
 def survey(model: nn.Module, images: Tensor) -> Survey:
     """Run a frozen model, in eval mode, on images like these."""
-    members = len(classifiers(model))
-    return Survey(tuple(site for member in range(members) for site in _survey_member(model, member, images)), members)
+    sites: list[Site] = []
+    structures = []
+    for member in range(len(classifiers(model))):
+        sightings = _survey_member(model, member, images)
+        sites += [seen.site for seen in sightings]
+        structures.append(structure_of(sightings))
+    return Survey(tuple(sites), tuple(structures))
