@@ -11,12 +11,7 @@ from carom.data.images import SUFFIXES
 from carom.errors import CaromError
 
 _SYSTEM_FOLDERS = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "__pycache__"}
-_OUTPUT_MARKS = (
-    {"adversarial", "clean"},
-    {"adversarial", "run.json"},
-    {"study.json", "cells"},
-    {"audit.json", "models"},
-)
+_OUTPUT_MARKS = ({"adversarial", "clean"}, {"adversarial", "run.json"}, {"study.json", "cells"})
 
 
 def fold(text: object) -> str:
