@@ -17,7 +17,7 @@ from carom.attacks.views.base import View
 from carom.draws import Draws, Indices, to_device
 from carom.engine.engine import Engine
 from carom.engine.judge import Judge
-from carom.engine.query import INPUT, Bound, Edit, Objective, Query, Reading, take
+from carom.engine.query import INPUT, Baseline, Bound, Edit, Objective, Query, Reading, take
 from carom.engine.unmasking import Through
 from carom.errors import CaromError
 from carom.sites.site import Site
@@ -150,6 +150,14 @@ class Context:
     def unmasked(self, through: Through) -> Self:
         """The same, with stand-ins for the steps that hide the gradient. The part must set `runs_untuned`."""
         return replace(self, query=replace(self.query, unmasked=through))
+
+    def comparing(self, images: Tensor, layers: Layers) -> Self:
+        """The same, with these images' features as `reading.baseline` and `passing.baseline`, copy by copy."""
+        return replace(self, query=replace(self.query, baseline=Baseline(images, _listed(layers))))
+
+    def with_origins(self) -> Self:
+        """The same, with `reading.origins` telling the objective where the views moved the pixels."""
+        return replace(self, query=replace(self.query, origins=True))
 
     def weighing(self, weights: Tensor) -> Self:
         """The same, with these (rows, members) weights on the members' logits. A zero skips that member's pass."""

@@ -2,16 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from carom.attacks.partners import Partners
 from carom.attacks.views.base import Copies, View
 from carom.draws import Draws, Indices, to_device
 from carom.engine.query import take
+from carom.errors import CaromError
+from carom.tensors import axis
+
+_SWING = 0.2
+"""How far the probes of `Chain.origins` stray from grey: little enough that a view's clipping leaves them alone."""
 
 
 class Drawn(NamedTuple):
@@ -39,6 +45,8 @@ class Chain:
     labels: Tensor
     """Of each row."""
     partners: Partners | None
+    only_moving: bool = False
+    """Whether to skip the views that move no pixels. Their copies still count."""
 
     @property
     def count(self) -> int:
@@ -53,10 +61,42 @@ class Chain:
             numbers = np.arange(self._ancestor(start, per_row), self._ancestor(stop - 1, per_row) + 1)
             if view.copies > 1:
                 x = x.index_select(0, to_device(numbers // view.copies - first_input, x.device))
+            if self.only_moving and not view.moves_pixels:
+                continue
             labels = take(self.labels, numbers // per_row)
             draws = self._draws(position, numbers, per_row)
             x = view(x, Copies(numbers % view.copies, draws, self.eps, labels, self.partners))
         return x
+
+    def origins(self, x: Tensor, start: int, stop: int) -> Tensor | None:
+        """Where each pixel of the copies start..stop-1 came from, or None if no view moves any.
+
+        It is measured: ramps go through the views with the same draws. The three channels are g·across, g·down and g,
+        for coordinates from −1 to 1 and the views' gain g, which is 0 where a copy shows nothing of the image.
+        """
+        moving = [view.name for view, _ in self.views if view.moves_pixels]
+        if not moving:
+            return None
+        height, width = x.shape[2:]
+        across = axis(width, x) * (2 / width)
+        down = axis(height, x)[:, None] * (2 / height)
+
+        @torch.enable_grad()  # A view may put hooks on its input.
+        def shown(pattern: Tensor | float) -> Tensor:
+            probe = (torch.full_like(x, 0.5) + _SWING * pattern).requires_grad_()
+            return replace(self, only_moving=True)(probe, start, stop).detach().mean(1) / _SWING
+
+        # Taking away what becomes of plain grey cancels any noise or partner that a view adds.
+        grey = shown(0.0)
+        origins = torch.stack([shown(pattern) - grey for pattern in (across, down, 1.0)], 1)
+        nonlinearity = shown(-(across + down) / 2) - grey + origins[:, :2].mean(1)
+        if grey.shape[1:] != x.shape[2:] or nonlinearity.abs().amax() > 0.05:
+            raise CaromError(
+                f"Weights on a layer's positions would not line up with the copies of {'-'.join(moving)}. carom can "
+                "follow only a view that keeps the size and is linear in the pixels. Leave it out or, if it moves no "
+                "pixels, give it keeps_positions = True."
+            )
+        return origins
 
     def _ancestor(self, number: int, per_row: int) -> int:
         """The copy that a final copy stems from, at the stage where each row has `per_row` of them."""

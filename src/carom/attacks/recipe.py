@@ -9,6 +9,7 @@ from torch import Tensor
 
 from carom.attacks.backward import Backward
 from carom.attacks.estimators.base import Estimator, Plain
+from carom.attacks.inside.at_layer import AtLayer
 from carom.attacks.losses import CE, Loss
 from carom.attacks.part import Part
 from carom.attacks.rules.base import Rule, Update, Wrapper
@@ -102,13 +103,15 @@ def arrange(typed: Sequence[Part], fallbacks: Sequence[Part] = ()) -> Recipe:
 
 def _check_combination(recipe: Recipe, typed: Sequence[Part]) -> None:
     parts = recipe.parts()
-    aligned = next((part for part in parts if part.tied_to_positions), None)
-    moving = next((part for part in parts if part.moves_pixels), None)
-    if aligned and moving:
-        raise CaromError(
-            f"{aligned.name} weighs each position of a layer as it is on the clean image, and {moving.name} moves "
-            "the pixels, so the two would not line up. Leave one out."
-        )
+    for aligned in (part for part in parts if part.tied_to_positions):
+        # Views can be followed, but an estimator that warps x itself leaves no trace of it.
+        unfollowed = recipe.estimators if isinstance(aligned, AtLayer) else parts
+        moving = next((part for part in unfollowed if part.moves_pixels), None)
+        if moving:
+            raise CaromError(
+                f"{aligned.name} weighs each position of a layer as it is on the clean image, and {moving.name} moves "
+                "the pixels, so the two would not line up. Leave one out."
+            )
     unwanted = [part for part in typed if isinstance(part, Wrapper | Loss)]
     if recipe.rule.stands_alone and unwanted:
         raise CaromError(f"{recipe.rule.name} runs its own walks with its own losses. Leave {unwanted[0].name} out.")

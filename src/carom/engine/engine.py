@@ -35,6 +35,9 @@ class Copier(Protocol):
     def __call__(self, x: Tensor, start: int, stop: int) -> Tensor:
         """The copies start..stop-1, given only the rows of x that they stem from."""
 
+    def origins(self, x: Tensor, start: int, stop: int) -> Tensor | None:
+        """Where the pixels of those copies came from, if any have moved."""
+
 
 @dataclass
 class Ledger:
@@ -131,6 +134,10 @@ class Engine:
                     raise CaromError("A view must return one image for each row of x, differentiable in x.")
                 labels, targets = take((self.labels, self.targets), images[rows])
                 batch = Batch(copies, labels, targets, images[rows], draws.take(rows).each(numbers % copier.count))
+                if query.baseline:
+                    batch = replace(batch, baseline=self._baseline(batch, query, copier, numbers))
+                if query.origins:
+                    batch = replace(batch, origins=copier.origins(source, start, stop))
                 reading = self._evaluate(batch, query.take(rows))
                 if source.requires_grad:
                     at_copies = self._screened(reading.gradients.pop(INPUT), batch)
@@ -147,6 +154,16 @@ class Engine:
             start = stop
         labels, targets = take((self.labels, self.targets), images)
         return means.into(Reading(labels, targets, images, np.arange(len(x))))
+
+    def _baseline(self, batch: Batch, query: Query, copier: Copier, numbers: Indices) -> dict[Site, Tensor]:
+        """The features of the baseline's copies with these numbers, from a pass that stops at its last layer."""
+        assert query.baseline
+        rows = numbers // copier.count
+        source = query.baseline.images[rows[0] : rows[-1] + 1].detach().requires_grad_()
+        with torch.enable_grad():  # A view may put hooks on its input.
+            copies = copier(source, int(numbers[0]), int(numbers[-1]) + 1).detach()
+        forward = Query(None, query.baseline.layers, wrt=(), logits=False, members=take(query.members, rows))
+        return self._evaluate(replace(batch, inputs=copies), forward).by_site
 
     def _evaluate(self, batch: Batch, query: Query) -> Reading:
         try:
@@ -173,6 +190,8 @@ class Engine:
         if query.wrt and query.rehearsal:
             share *= 2
         np.add.at(self.ledger.gradients if query.wrt else self.ledger.forwards, images, share)
+        if query.baseline:
+            np.add.at(self.ledger.forwards, images, share)
         if self._progress and query.wrt:
             done = round(self.ledger.gradients.sum())
             self._progress(done - self._reported)

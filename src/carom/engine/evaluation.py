@@ -92,6 +92,9 @@ class _Evaluation:
             rows,
             outputs=None if logits is None else self._leaf(logits),
             features={layer: _joined([kept[site] for site in self._reached([layer])]) for layer in query.keep},
+            by_site=kept,
+            baseline=self.batch.baseline,
+            origins=self.batch.origins,
         )
         if query.objective is None:
             return reading
@@ -129,7 +132,8 @@ class _Evaluation:
         for number, bound in enumerate(query.edits):
             site = bound.function.site
             sites_of(self.surrogate, site.name)
-            passing = Passing(site, bound.rows, self.batch.draws.at("edit", number, site.name), self.memo)
+            draws = self.batch.draws.at("edit", number, site.name)
+            passing = Passing(site, bound.rows, draws, self.memo, self.batch.baseline.get(site))
             edits.setdefault(site, []).append((bound.function, passing))
         actions = {site: partial(self._at_site, site, site in needed, edits[site]) for site in edits}
         visit = Visit(actions, until=() if query.logits else needed)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -60,6 +60,8 @@ class Passing:
     """Fresh for each copy, step and site."""
     memo: dict[Any, Any]
     """Shared by all the edits of this one pass, forward and backward."""
+    baseline: Tensor | None = None
+    """The baseline's values at this site, if the query has one there."""
 
     def of(self, values: Any) -> Any:
         """Values that the part holds for each row of its x, lined up with the rows that pass."""
@@ -93,6 +95,12 @@ class Reading:
     """The objective's, once it has been computed."""
     gradients: dict[str, Tensor] = field(default_factory=dict)
     """By the names that the query gave as `wrt`."""
+    by_site: dict[Site, Tensor] = field(default_factory=dict)
+    """For objectives: the same features, site by site. Those of a skipped member are absent."""
+    baseline: dict[Site, Tensor] = field(default_factory=dict)
+    """For objectives: the features of the query's baseline."""
+    origins: Tensor | None = None
+    """For objectives: where each pixel came from, if the query asks and a view moves any. See `Chain.origins`."""
 
     @property
     def logits(self) -> Tensor:
@@ -120,6 +128,13 @@ Objective = Callable[[Reading], Tensor]
 """One number for each row, which the attack raises."""
 
 
+class Baseline(NamedTuple):
+    """An image for each row to compare it with. It goes through the same draws of the views, and through no edits."""
+
+    images: Tensor
+    layers: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Query:
     """One question about each of a number of rows."""
@@ -138,6 +153,9 @@ class Query:
     """Whether a first backward pass runs for the edits to watch. It counts as a gradient."""
     unmasked: Through | None = None
     """Which of the model's steps get a stand-in on the way back."""
+    baseline: Baseline | None = None
+    origins: bool = False
+    """Whether the objective needs to know where the views moved the pixels."""
 
     @classmethod
     def of(cls, objective: Objective, rows: int, **others: Any) -> Self:
@@ -150,6 +168,7 @@ class Query:
             objective=self.objective and self.objective.take(rows),
             edits=tuple(edit.take(rows) for edit in self.edits),
             members=take(self.members, rows),
+            baseline=take(self.baseline, rows),
         )
 
 
@@ -162,10 +181,13 @@ class Batch:
     targets: Tensor | None
     images: Indices
     draws: Draws
+    baseline: dict[Site, Tensor] = field(default_factory=dict)
+    origins: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.images)
 
     def take(self, rows: Indices) -> "Batch":
         inputs, labels, targets = take((self.inputs, self.labels, self.targets), rows)
-        return Batch(inputs, labels, targets, self.images[rows], self.draws.take(rows))
+        baseline, origins = take((self.baseline, self.origins), rows)
+        return Batch(inputs, labels, targets, self.images[rows], self.draws.take(rows), baseline, origins)
