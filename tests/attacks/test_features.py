@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import pytest
 import timm
 import torch
-import torchattack
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
@@ -46,7 +45,12 @@ def probability(logits):
     return logits.softmax(1).gather(1, Y[:, None]).sum()
 
 
-def test_bfa_matches_torchattack():
+@pytest.fixture
+def torchattack():
+    return pytest.importorskip("torchattack", reason="`make test` installs this peer")
+
+
+def test_bfa_matches_torchattack(torchattack):
     eta = 28 * math.sqrt(X[0].numel() / (3 * 224 * 224))
     peer = torchattack.BFA(
         copy.deepcopy(MODEL), device="cpu", eps=EPS, steps=3, eta=eta, num_ens=4, feature_layer_cfg="2", num_classes=10
@@ -56,7 +60,7 @@ def test_bfa_matches_torchattack():
     assert crafted.gradients == 2 * 4 + 3
 
 
-def test_ilpd_matches_torchattack_without_noise():
+def test_ilpd_matches_torchattack_without_noise(torchattack):
     peer = torchattack.ILPD(
         copy.deepcopy(MODEL), device="cpu", eps=EPS, steps=3, decay=0, sigma=0, feature_layer_cfg="2"
     )
