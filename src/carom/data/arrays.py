@@ -48,6 +48,11 @@ class ArrayImage:
         is_sixteen_bit = self.white == depth.FULL_RANGE
         return int(self.images[self.index].max()) if is_sixteen_bit else None
 
+    def shades(self, pixel_max: float | None) -> np.ndarray | None:
+        if self.images.dtype == np.uint8 and self.white == 255:
+            return None
+        return np.asarray(self.images[self.index], dtype=np.float64) / self.white
+
 
 def open_arrays(
     path: Path,

@@ -11,7 +11,12 @@ from carom.data.images import SUFFIXES
 from carom.errors import CaromError
 
 _SYSTEM_FOLDERS = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "__pycache__"}
-_OUTPUT_MARKS = ({"adversarial", "clean"}, {"adversarial", "run.json"}, {"study.json", "cells"})
+_OUTPUT_MARKS = (
+    {"adversarial", "clean"},
+    {"adversarial", "run.json"},
+    {"study.json", "cells"},
+    {"audit.json", "models"},
+)
 
 
 def fold(text: object) -> str:

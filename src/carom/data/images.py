@@ -97,6 +97,15 @@ def highest_value(file: Encoded, name: str) -> int:
         return int(_deep_values(image, file).max())
 
 
+def deep_shades(file: Encoded, name: str, pixel_max: float | None) -> np.ndarray | None:
+    """A deep image as it is stored, with white at 1. None for an 8-bit image."""
+    with _opened(file, name) as image:
+        if not (depth.is_deep_grey(image) or depth.is_deep_colour(image)):
+            return None
+        white = pixel_max or depth.white_of(image)
+        return _deep_values(image, file) / white
+
+
 def _deep_values(image: ImageFile.ImageFile, file: Encoded) -> np.ndarray:
     if depth.is_deep_grey(image):
         return np.asarray(image)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from carom.data.colour import is_benchmark
 from carom.data.folders import OR_MODEL
-from carom.data.images import Decoding, decode, highest_value, read_header
+from carom.data.images import Decoding, decode, deep_shades, highest_value, read_header
 from carom.data.label_file import LABEL_HEADINGS, NOT_LABELS, plain_heading
 from carom.data.listed import label_in_order
 from carom.data.samples import Data, Sample, id_of_row
@@ -49,6 +49,9 @@ class PackedImage:
     def peak(self) -> int | None:
         file = self.content.tobytes()
         return highest_value(file, self.name) if read_header(file).sixteen_bit else None
+
+    def shades(self, pixel_max: float | None) -> np.ndarray | None:
+        return deep_shades(self.content.tobytes(), self.name, pixel_max)
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import xxhash
 from torch import Tensor
 
 from carom.data.colour import is_benchmark
 from carom.data.depth import FULL_RANGE
-from carom.data.images import BrokenImage, Decoding, Header, decode, highest_value, read_header
+from carom.data.images import BrokenImage, Decoding, Header, decode, deep_shades, highest_value, read_header
 
 
 class Pixels(Protocol):
@@ -23,6 +24,9 @@ class Pixels(Protocol):
 
     def peak(self) -> int | None:
         """Its brightest value, if it is a 16-bit image."""
+
+    def shades(self, pixel_max: float | None) -> np.ndarray | None:
+        """Its values before they are rounded, as HW or HWC with white at 1. None if it is stored in 8 bits."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,9 @@ class File:
 
     def peak(self) -> int | None:
         return highest_value(self.path, str(self.path)) if self._header.sixteen_bit else None
+
+    def shades(self, pixel_max: float | None) -> np.ndarray | None:
+        return deep_shades(self.path, str(self.path), pixel_max)
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,13 @@ class DatasetImage:
     def peak(self) -> int | None:
         return self.sixteen_bit_peak
 
+    def shades(self, pixel_max: float | None) -> np.ndarray | None:
+        image = _split(self.dataset[self.index]).image
+        if isinstance(image, Image.Image):
+            return np.asarray(image) / (pixel_max or depth.white_of(image)) if depth.is_deep_grey(image) else None
+        pixels = _channels_first(image, self.index)
+        return None if pixels.dtype == torch.uint8 else pixels.permute(1, 2, 0).double().numpy() / (pixel_max or 1)
+
 
 def open_dataset(
     source: Any, limit: int | None, label_base: int, pixel_max: float | None = None, with_labels: bool = True
@@ -142,6 +149,13 @@ def _refuse_unknown_keys(item: Any) -> None:
 def _as_pillow(image: Any, index: int, pixel_max: float | None) -> Image.Image:
     if isinstance(image, Image.Image):
         return image
+    pixels = _channels_first(image, index)
+    if pixels.dtype != torch.uint8:
+        pixels = torch.from_numpy(_eight_bits(pixels.float().numpy(), pixel_max or 1, index))
+    return to_pillow(pixels)
+
+
+def _channels_first(image: Any, index: int) -> Tensor:
     if not isinstance(image, Tensor | np.ndarray):
         raise CaromError(
             f"The Dataset's item {index} holds a {type(image).__name__}. Return a tensor or a PIL image, "
@@ -154,9 +168,7 @@ def _as_pillow(image: Any, index: int, pixel_max: float | None) -> Image.Image:
         pixels = pixels.permute(2, 0, 1)
     if pixels.ndim != 3 or len(pixels) not in (1, 3):
         raise CaromError(f"The Dataset's item {index} has shape {tuple(image.shape)}. Return 1 or 3 channels, as CHW.")
-    if pixels.dtype != torch.uint8:
-        pixels = torch.from_numpy(_eight_bits(pixels.float().numpy(), pixel_max or 1, index))
-    return to_pillow(pixels)
+    return pixels
 
 
 def _eight_bits(values: np.ndarray, white: float, index: int) -> np.ndarray:

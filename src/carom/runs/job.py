@@ -1,6 +1,5 @@
 """One run folder's worth of crafting: its manifest, and the making of one unit of its images."""
 
-import json
 import platform
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -45,30 +44,42 @@ class ImagePair:
 
 
 @dataclass(frozen=True)
-class _Survey:
+class Sizing:
     """What a few images from across the data show."""
 
     probes: Probes
     pixels: int  # of the largest
 
 
-_surveys: WeakKeyDictionary[Task, _Survey] = WeakKeyDictionary()  # A study has many jobs for each task.
+_sizings: WeakKeyDictionary[Task, Sizing] = WeakKeyDictionary()  # A study has many jobs for each task.
 
 
-def _survey(task: Task) -> _Survey:
-    if task not in _surveys:
+def sizing(task: Task) -> Sizing:
+    if task not in _sizings:
         count = probe_count(task.example, task.classes)
         reads = map(task.read, spread(len(task.data), count // 2))
         images = [image for image in reads if isinstance(image, Tensor)] or [task.example]
         alike = [image for image in images if image.shape == task.example.shape] or [task.example]
-        _surveys[task] = _Survey(make_probes(alike, count), max(image[0].numel() for image in images))
-    return _surveys[task]
+        _sizings[task] = Sizing(make_probes(alike, count), max(image[0].numel() for image in images))
+    return _sizings[task]
 
 
 def _default_unit(task: Task, device: torch.device) -> int:
     """Small images go in large batches, or the time would go on Python and not on the model."""
-    suitable = min(chunk_size(device, _survey(task).pixels), len(task.data) // _FEWEST_UNITS)
+    suitable = min(chunk_size(device, sizing(task).pixels), len(task.data) // _FEWEST_UNITS)
     return max(suitable, _SMALLEST_UNIT[device.type])
+
+
+def in_units(count: int, size: int) -> list[range]:
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
 
 
 def describe(attack: Attack) -> AttackInfo:
@@ -93,7 +104,7 @@ class Job:
         self.task = task
         self.worker = worker
         self.scratch = Scratch(folder.path)
-        self.probes = _survey(task).probes
+        self.probes = sizing(task).probes
         self._has_surrogates = has_surrogates
         device = worker.device
         defaults = {
@@ -104,8 +115,8 @@ class Job:
             "size": task.size,
             "channels": task.channels,
             "unit": worker.batch_size or _default_unit(task, device),
-            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
+            "device": device_name(device),
+            "versions": versions(),
         }
         self.manifest = Manifest.model_validate(defaults | settings)
         if folder.started():
@@ -150,7 +161,7 @@ class Job:
         (folder.path / "adversarial").mkdir(exist_ok=True)
         self.probes.save(folder)
         if is_new or not folder.has_class_names():
-            self.scratch.write(folder.classes_file, [json.dumps(self.task.class_names).encode()])
+            self.scratch.write_class_names(folder, self.task.class_names)
 
     def _upgrade(self) -> None:
         folder = self.folder
@@ -160,9 +171,7 @@ class Job:
         self.scratch.write_json(folder.manifest_file, self.manifest)
 
     def units(self) -> list[range]:
-        count = self.manifest.data.count
-        size = self.manifest.unit
-        return [range(start, min(start + size, count)) for start in range(0, count, size)]
+        return in_units(self.manifest.data.count, self.manifest.unit)
 
     def is_done(self, number: int, unit: range) -> bool:
         """Whether a unit of an unfinished run has all its records and files."""

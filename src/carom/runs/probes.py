@@ -15,7 +15,7 @@ import xxhash
 from torch import Tensor
 
 from carom.store.files import Scratch
-from carom.store.folder import RunFolder, damaged
+from carom.store.folder import ImageFolder, RunFolder, damaged
 from carom.store.schema import Manifest, ModelInfo, Results
 
 _FEWEST = 4
@@ -30,7 +30,7 @@ class Probes:
     images: Tensor  # 8-bit NCHW
     digest: str
 
-    def save(self, folder: RunFolder) -> None:
+    def save(self, folder: ImageFolder) -> None:
         """Make these the folder's probes, unless they are already."""
         stored = read_probes(folder)
         if stored is None or stored.digest != self.digest:
@@ -81,7 +81,7 @@ def _decode(content: bytes) -> Probes | None:
         return None
 
 
-def read_probes(folder: RunFolder) -> Probes | None:
+def read_probes(folder: ImageFolder) -> Probes | None:
     """None if the file is missing or damaged."""
     return _decode(folder.probes_file.read_bytes()) if folder.probes_file.is_file() else None
 
@@ -92,9 +92,12 @@ def choose_probes(folder: RunFolder, stored: Manifest, fresh: Probes | None = No
     if isinstance(stored, Results):
         models += stored.victims.values()
     wanted = next((model.probes for model in models if model.probes), None)
-    if wanted is None:
-        return None
+    return None if wanted is None else find_probes(folder, wanted, fresh)
+
+
+def find_probes(folder: ImageFolder, digest: str, fresh: Probes | None) -> Probes:
+    """The probes with this digest, from the folder's file or else `fresh`."""
     for probes in (read_probes(folder), fresh):
-        if probes is not None and probes.digest == wanted:
+        if probes is not None and probes.digest == digest:
             return probes
     raise damaged(folder.probes_file)

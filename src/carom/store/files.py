@@ -1,6 +1,7 @@
 """Writing so that a kill or a full disk at any moment leaves only whole files."""
 
 import errno
+import json
 import logging
 import os
 import shutil
@@ -14,7 +15,7 @@ import filelock
 from pydantic import BaseModel
 
 from carom.errors import CaromError
-from carom.store.folder import Stored, read_json, read_lines
+from carom.store.folder import ImageFolder, Stored, read_json, read_lines
 
 _log = logging.getLogger(__name__)
 
@@ -90,6 +91,9 @@ class Scratch:
 
     def write_json(self, path: Path, stored: BaseModel) -> None:
         self.write(path, [stored.model_dump_json(indent=2).encode(), b"\n"])
+
+    def write_class_names(self, folder: ImageFolder, names: list[str] | None) -> None:
+        self.write(folder.classes_file, [json.dumps(names).encode()])
 
     def share(self, source: Path, path: Path) -> None:
         """Give `path` the bytes of `source`, without using more disk where the file system has hard links."""

@@ -68,16 +68,10 @@ def is_whole_png(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class ImageFolder:
+    """Clean and adversarial images with their records: what a run has in common with one model's audit."""
+
     path: Path
-
-    @property
-    def manifest_file(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def results_file(self) -> Path:
-        return self.path / "results.json"
 
     @property
     def classes_file(self) -> Path:
@@ -91,14 +85,40 @@ class RunFolder:
     def probes_file(self) -> Path:
         return self.path / "probes.npy"
 
-    def victim_file(self, victim: str) -> Path:
-        return self.path / "victims" / f"{file_name(victim)}.jsonl"
-
     def clean(self, image_id: str) -> Path:
         return self.path / "clean" / f"{image_id}.png"
 
     def adversarial(self, image_id: str) -> Path:
         return self.path / "adversarial" / f"{image_id}.png"
+
+    def class_names(self) -> list[str] | None:
+        """A name for each class index, where a surrogate or the data has them."""
+        try:
+            return _CLASS_NAMES.validate_json(self.classes_file.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            raise damaged(self.classes_file) from None
+
+    def has_class_names(self) -> bool:
+        """Whether `class_names` can be read."""
+        try:
+            self.class_names()
+        except CaromError:
+            return False
+        return True
+
+
+@dataclass(frozen=True)
+class RunFolder(ImageFolder):
+    @property
+    def manifest_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def results_file(self) -> Path:
+        return self.path / "results.json"
+
+    def victim_file(self, victim: str) -> Path:
+        return self.path / "victims" / f"{file_name(victim)}.jsonl"
 
     def started(self) -> bool:
         """Whether it holds any image or result. Until then, a corrected command may replace the manifest."""
@@ -123,21 +143,6 @@ class RunFolder:
 
     def _repr_html_(self) -> str | None:
         return self.results()._repr_html_() if self.results_file.is_file() else None
-
-    def class_names(self) -> list[str] | None:
-        """A name for each class index, where a surrogate or the data has them."""
-        try:
-            return _CLASS_NAMES.validate_json(self.classes_file.read_bytes())
-        except (FileNotFoundError, ValidationError):
-            raise damaged(self.classes_file) from None
-
-    def has_class_names(self) -> bool:
-        """Whether `class_names` can be read."""
-        try:
-            self.class_names()
-        except CaromError:
-            return False
-        return True
 
     def records(self) -> Iterator[ImageRecord]:
         """A record for each image of the data, skipped or not, in the data's order."""

@@ -1,7 +1,7 @@
 """results.json, derived from the records one line at a time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -142,9 +142,22 @@ def transfer_mean(victims: Iterable[VictimResult]) -> float | None:
     return fmean(victim.success for victim in counted) if counted else None
 
 
-def _listing(names: Sequence[str]) -> str:
+def first_few(names: Sequence[str]) -> str:
     more = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more (see results.json)" if more > 0 else "")
+
+
+def skipped_note(skipped: Mapping[str, str], total: int) -> str:
+    """`skipped` gives the reason for each id."""
+    reasons = [f"{image} ({why.rstrip('.')})" for image, why in skipped.items()]
+    return f"{len(reasons)} of {total} images were skipped: {first_few(reasons)}."
+
+
+def flagged_note(flagged: Sequence[str], total: int) -> str:
+    return (
+        f"{len(flagged)} of {total} images had a zero or non-finite gradient, so a failure on them says nothing about "
+        f"robustness: {first_few(flagged)}."
+    )
 
 
 def _notes(results: Results) -> list[str]:
@@ -154,20 +167,17 @@ def _notes(results: Results) -> list[str]:
             "The data has no labels, so the images are model-labelled: each label is the clean prediction of "
             f"{results.labeller}, and clean accuracy is agreement with it."
         )
-    if skipped := [f"{image} ({why.rstrip('.')})" for image, why in results.skipped.items()]:
-        notes.append(f"{len(skipped)} of {results.data.count} images were skipped: {_listing(skipped)}.")
+    if results.skipped:
+        notes.append(skipped_note(results.skipped, results.data.count))
     if results.flagged:
-        notes.append(
-            f"{len(results.flagged)} of {results.n} images had a zero or non-finite gradient, so a failure on them "
-            f"says nothing about robustness: {_listing(results.flagged)}."
-        )
+        notes.append(flagged_note(results.flagged, results.n))
     levels = results.eps * 255
     if results.attack and results.norm == "linf" and abs(levels - round(levels)) > 0.01:
         notes.append(f"The budget is {levels:.2f} grey levels, of which the saved 8-bit images can use {int(levels)}.")
     if results.over_budget:
         notes.append(
             f"{len(results.over_budget)} of {results.n} images break the {results.norm} budget of "
-            f"{results.eps * 255:g}/255, and are counted all the same: {_listing(results.over_budget)}."
+            f"{results.eps * 255:g}/255, and are counted all the same: {first_few(results.over_budget)}."
         )
     is_format_1 = not all(surrogate.fingerprints for surrogate in results.surrogates)
     if is_format_1 and any(victim.fingerprints for victim in transfer_victims(results.victims.values())):
