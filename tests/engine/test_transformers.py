@@ -81,4 +81,4 @@ def test_bf16_keeps_the_batched_attention(attack):
     with bf16_kernels():
         passes = (*HALVED, "batched attention", "skipped tokens")
         surrogate = tuned_and_checked(from_timm().eval(), passes, IMAGES, "bf16", (0.03, 0.03), attack)
-    assert (surrogate.precision, surrogate.mode) == ("bf16", BatchedAttention)
+    assert (surrogate.precision, surrogate.modes[-1]) == ("bf16", BatchedAttention)

@@ -239,6 +239,7 @@ def test_half_precision_is_dropped_where_an_offset_swamps_the_logits():
         tuned_and_checked(model, ALL, precision="bf16", dropped=["not in bf16"])
 
 
+@x86
 def test_half_precision_keeps_a_faint_signal_that_a_functional_stem_reads():
     class HighPass(nn.Module):
         def __init__(self):
@@ -251,7 +252,7 @@ def test_half_precision_keeps_a_faint_signal_that_a_functional_stem_reads():
 
     faint = 0.7 + torch.rand(4, 3, 32, 32, generator=torch.Generator().manual_seed(0)) / 255
     with bf16_kernels():
-        tuned_and_checked(HighPass(), ALL, faint, "bf16", dropped=["not in bf16"])
+        tuned_and_checked(HighPass(), HALVED, faint, "bf16", tolerances=(0.03, 0.3))
 
 
 @pytest.mark.parametrize("make", [Views, Locked, hooked, lambda: timm.create_model("test_vit", img_size=32)])

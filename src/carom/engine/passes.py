@@ -11,7 +11,8 @@ from carom.engine import fusion, tokens
 from carom.engine.hardware import HALF, has_onednn
 from carom.engine.kernels import int8
 from carom.engine.kernels.attention import BatchedAttention
-from carom.engine.kernels.convolution import PackedConv, reads_pixels
+from carom.engine.kernels.convolution import PackedConv
+from carom.engine.kernels.pixels import PixelsInFp32, reads_pixels
 from carom.engine.surrogate import Surrogate
 from carom.engine.tracing import is_plain, trace
 from carom.models.inspect import networks
@@ -100,20 +101,13 @@ def _pack(surrogate: Surrogate, _: Facts) -> None:
             vars(layer)["forward"] = PackedConv(layer, False, dtype)
 
 
-def _without_autocast(forward: Callable[[Tensor], Tensor], dtype: torch.dtype, x: Tensor) -> Tensor:
-    with torch.autocast(x.device.type, enabled=False):
-        return forward(x.float()).to(dtype)
-
-
 def _halve(surrogate: Surrogate, _: Facts) -> None:
-    dtype = HALF[surrogate.precision]
+    surrogate.modes.append(PixelsInFp32)
     # A network gets its input in the dtype of its first weight, and pixels must not be rounded before normalising.
     first_weights = {id(next(network.parameters(), None)) for network in networks(surrogate.model)}
     for layer in _layers(surrogate):
-        if reads_pixels(layer) and layer.weight.dtype == torch.float32:
-            vars(layer)["forward"] = partial(_without_autocast, layer.forward, dtype)
-        elif type(layer) in (nn.Conv2d, nn.Linear) and id(layer.weight) not in first_weights:
-            layer.to(dtype)  # Autocast would convert frozen weights again on every call.
+        if type(layer) in (nn.Conv2d, nn.Linear) and not reads_pixels(layer) and id(layer.weight) not in first_weights:
+            layer.to(HALF[surrogate.precision])  # Autocast would convert frozen weights again on every call.
 
 
 def _wide_layers(surrogate: Surrogate, facts: Facts) -> list[nn.Module]:
@@ -132,7 +126,7 @@ def _suits_batched_attention(surrogate: Surrogate, facts: Facts) -> bool:
 
 
 def _batch_attention(surrogate: Surrogate, _: Facts) -> None:
-    surrogate.mode = BatchedAttention
+    surrogate.modes.append(BatchedAttention)
 
 
 def _skip_tokens(surrogate: Surrogate, facts: Facts) -> None:

@@ -1,7 +1,7 @@
 """A model in the form that the engine runs it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -32,7 +32,7 @@ class Surrogate:
     channels_last: bool = False
     graphs: list[fx.GraphModule] = field(default_factory=list)
     """The traced graphs that run in place of the model's own layers."""
-    mode: Callable[[], AbstractContextManager[object]] = nullcontext
+    modes: list[Callable[[], AbstractContextManager[object]]] = field(default_factory=list)
     """What the forward pass runs under."""
     survey: Survey | None = None
     """The model's sites, where the attack has a part that works at one."""
@@ -78,8 +78,11 @@ class Surrogate:
     def forward(self, inputs: Tensor, members: Tensor | None = None) -> Tensor:
         """The logits. `members` weighs an ensemble's members for each row, and all rows skip the same ones."""
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        half = torch.autocast(self.device.type, HALF[self.precision]) if self.precision in HALF else nullcontext()
-        with half, self.mode():
+        with ExitStack() as stack:
+            if self.precision in HALF:
+                stack.enter_context(torch.autocast(self.device.type, HALF[self.precision]))
+            for mode in self.modes:
+                stack.enter_context(mode())
             # Each model gets a copy, as some work in place.
             if members is None:
                 return self.model(inputs.clone(memory_format=layout))

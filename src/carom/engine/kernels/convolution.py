@@ -10,6 +10,7 @@ from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
 
 from carom.engine.kernels import onednn, winograd
 from carom.engine.kernels.onednn import Pair
+from carom.engine.kernels.pixels import PIXEL_CHANNELS, reads_pixels
 
 
 def _kernel(
@@ -28,11 +29,6 @@ def _kernel(
     return convolve
 
 
-def reads_pixels(layer: nn.Module) -> bool:
-    """Whether it is a stem. It stays in fp32, because rounding the image is bf16's largest single error."""
-    return type(layer) is nn.Conv2d and layer.in_channels <= 4 and layer.groups == 1
-
-
 class PackedConv(nn.Module):
     """relu(conv(x) + skip), where the skip and the ReLU are optional.
 
@@ -49,6 +45,7 @@ class PackedConv(nn.Module):
         self.stride: Pair = (conv.stride[0], conv.stride[1])
         self.sides: Pair = (conv.kernel_size[0], conv.kernel_size[1])
         self._stem = reads_pixels(conv)
+        self.output_dtype = torch.float32 if self._stem and conv.out_channels <= PIXEL_CHANNELS else dtype
         self._weight = conv.weight.detach().to(torch.float32 if self._stem else dtype)
         bias = None if conv.bias is None else conv.bias.detach().to(self._weight)
         self.kernel = _kernel(self._weight, bias, self.padding, self.stride, self.groups)
@@ -75,7 +72,7 @@ class PackedConv(nn.Module):
             padding = (self.sides[0] - 1 - self.padding[0], self.sides[1] - 1 - self.padding[1])
             mirrored = _kernel(grouped.transpose(1, 2).flatten(0, 1).flip(2, 3), None, padding, groups=self.groups)
             return lambda gradient, size: mirrored(self._at_stride_one(gradient, size))
-        if self._stem and self.stride[0] == self.stride[1]:
+        if self._stem and self.groups == 1 and self.stride[0] == self.stride[1]:
             return _by_phases(weight, self.stride[0], *self.padding)
         return onednn.Transposed(weight, self.padding, self.stride, self.groups)
 
@@ -105,7 +102,7 @@ def _by_phases(weight: Tensor, stride: int, top: int, left: int) -> Callable[[Te
 class _Apply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, skip: Tensor | None, conv: PackedConv) -> Tensor:
-        y = conv.kernel(x, skip, conv.relu).to(conv.dtype)
+        y = conv.kernel(x, skip, conv.relu).to(conv.output_dtype)
         ctx.conv = conv
         ctx.size = x.shape[2:]
         if conv.relu:
@@ -116,5 +113,5 @@ class _Apply(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         if ctx.conv.relu:
             gradient = torch.ops.aten.threshold_backward(onednn.channels_last(gradient), *ctx.saved_tensors, 0)
-        at_input = ctx.conv.pull_back(gradient, ctx.size) if ctx.needs_input_grad[0] else None
+        at_input = ctx.conv.pull_back(gradient.to(ctx.conv.dtype), ctx.size) if ctx.needs_input_grad[0] else None
         return at_input, gradient if ctx.needs_input_grad[1] else None, None
