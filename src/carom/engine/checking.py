@@ -10,7 +10,7 @@ from carom.engine.agreement import gradient_error, logit_error
 from carom.engine.evaluation import NoGradient, evaluate
 from carom.engine.hardware import is_out_of_memory
 from carom.engine.isolation import preserved, seeded
-from carom.engine.query import INPUT, Batch, Objective, Query, Reading
+from carom.engine.query import INPUT, Batch, Bound, Objective, Query, Reading
 from carom.engine.surrogate import Surrogate
 from carom.errors import CaromError, describe
 
@@ -32,9 +32,12 @@ class Disagrees(CaromError):
 
 
 class Check:
-    """Holds the truth for the first few rows of a batch. Other forms must give it while running the whole batch."""
+    """Holds the truth for the first few rows of a batch. Other forms must give it while running the whole batch.
 
-    def __init__(self, truth: Surrogate, batch: Batch, objective: Objective) -> None:
+    The truth is the logits, and the gradient of the objective if there is one.
+    """
+
+    def __init__(self, truth: Surrogate, batch: Batch, objective: Objective | None) -> None:
         self.batch = batch
         self.largest_batch: int | None = None
         """Set once a larger one has run out of memory."""
@@ -42,7 +45,7 @@ class Check:
         # A model that draws from the global generators repeats its draws only on the same batch.
         rows = len(batch) if truth.habits.random else max(3, len(batch) // 4)
         self.few = batch.take(np.arange(min(rows, len(batch))))
-        self.no_gradient: str | None = None
+        self.no_gradient = None if objective else "It was tuned for predictions alone."
         """Why the model gives no gradient, if it gives none."""
         try:
             self.expected = self.read(truth, self.few)
@@ -61,7 +64,8 @@ class Check:
             targets=None if batch.targets is None else batch.targets.to(device),
             draws=replace(batch.draws, device=device),
         )
-        query = Query.of(self._objective, len(batch), wrt=() if self.no_gradient else (INPUT,))
+        objective = self._objective and Bound(self._objective, np.arange(len(batch)))
+        query = Query(objective, wrt=() if self.no_gradient else (INPUT,))
         with seeded(device, 0):
             return evaluate(surrogate, batch, query)
 

@@ -58,8 +58,9 @@ class Needs:
 class Tuner:
     """Tries forms of one model, each on a fresh copy, and keeps a note of each that it drops."""
 
-    def __init__(self, reference: Reference, needs: Needs, batch: Batch, objective: Objective) -> None:
+    def __init__(self, reference: Reference, needs: Needs, batch: Batch, objective: Objective | None) -> None:
         self._needs = needs
+        self._name = reference.name
         self._notes = list(reference.notes)
         self._own = Surrogate(reference.model, reference.device, reference.habits, needs.chunk)
         self._check = Check(self._own, batch, objective)
@@ -79,7 +80,7 @@ class Tuner:
         chosen.notes = tuple(dict.fromkeys(self._notes))
         chosen.chunk = min(chosen.chunk, self._check.largest_batch or chosen.chunk)
         _log.info(
-            "The surrogate runs in %s precision. Tuning: %s.", chosen.precision, ", ".join(chosen.tuning) or "none"
+            "%s runs in %s precision. Tuning: %s.", self._name, chosen.precision, ", ".join(chosen.tuning) or "none"
         )
         return chosen
 
@@ -96,7 +97,7 @@ class Tuner:
     def _own_module(self, problem: str) -> Surrogate:
         """It holds a lock or a session, say, or depends on something outside itself. It still gives gradients."""
         needs = self._needs
-        failure = f"A copy of the surrogate on {needs.device} cannot stand in for it. {problem}"
+        failure = f"{self._name} has no copy on {needs.device} that can stand in for it. {problem}"
         demanding = [*needs.tapping, *(rewrite for rewrite in needs.rewrites if rewrite.required)]
         if demanding:
             raise CaromError(f"{demanding[0]} works on a copy. {failure}")
@@ -193,7 +194,7 @@ class Tuner:
             if each.suits(best, self._facts):
                 form = self._attempt([*kept, each], "full", whole)
                 if isinstance(form, str):
-                    self._drop(f"The surrogate runs without {each.name}. {form}")
+                    self._drop(f"{self._name} runs without {each.name}. {form}")
                 else:
                     kept.append(each)
                     best = form
@@ -210,12 +211,12 @@ class Tuner:
         if isinstance(form, str) and PACKING in passes:  # oneDNN has half-precision kernels only for some CPUs.
             unpacked = self._attempt([each for each in passes if each is not PACKING], precision, whole=True)
             if isinstance(unpacked, Surrogate):
-                self._drop(f"The surrogate runs without {PACKING.name} in {precision}. {form}")
+                self._drop(f"{self._name} runs without {PACKING.name} in {precision}. {form}")
                 form = unpacked
         if isinstance(form, Surrogate) and any(each.rounds and each.name in form.tuning for each in PASSES):
             return form
         reason = form if isinstance(form, str) else "It has no layer that this would speed up."
-        self._drop(f"The surrogate runs in full precision, not in {precision}. {reason}")
+        self._drop(f"{self._name} runs in full precision, not in {precision}. {reason}")
         return None
 
 

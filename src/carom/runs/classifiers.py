@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from carom.distributed import Worker
 from carom.engine.reference import Reference
+from carom.engine.screening import Screen, gains_from_screening
 from carom.errors import CaromError
 from carom.models.inspect import input_size
 from carom.runs.pixels import batches, digest
@@ -17,6 +18,7 @@ from carom.store.schema import ABSTAINED
 
 _PIXELS_PER_BATCH = {"cpu": 6 * 224**2, "mps": 16 * 224**2, "cuda": 32 * 224**2}
 _IMAGES_TO_MEASURE = 4
+_BATCHES_TO_TUNE = 8  # About where the time that tuning takes is earned back.
 
 
 class Classifier:
@@ -26,7 +28,10 @@ class Classifier:
         self.name = name
         self.model = model
         self.worker = worker
+        self.expected = 0
+        """How many images it will be asked about. That changes its speed, and never a prediction."""
         self._reference: Reference | None = None
+        self._screens: dict[torch.Size, Screen] = {}
 
     def measure(self, images: Tensor) -> Reference:
         """Check the model on these images, unless it has been checked. Raises `CaromError` if it cannot be used."""
@@ -62,7 +67,7 @@ class Classifier:
         for positions in batches(pixels, min(map(self.batch_size, pixels))):
             first = positions[0]
             draws = xxhash.xxh32_intdigest(ascii((seed, ids[first], digest(pixels[first]))).encode())
-            logits = self.logits(torch.stack([pixels[position] for position in positions]), draws)
+            logits = self._deciding_logits(torch.stack([pixels[position] for position in positions]), draws)
             self._check_classes(logits.shape[1], classes)
             best, chosen = logits.max(dim=1)
             for position, score, prediction in zip(positions, best.tolist(), chosen.tolist(), strict=True):
@@ -73,6 +78,14 @@ class Classifier:
                     )
                 predictions[ids[position]] = prediction if score > -torch.inf else ABSTAINED
         return predictions
+
+    def _deciding_logits(self, images: Tensor, seed: int) -> Tensor:
+        reference = self.measure(images)
+        shape = images.shape[1:]
+        is_much = self.expected >= _BATCHES_TO_TUNE * self.batch_size(images[0])
+        if not self._screens and is_much and len(images) > 1 and gains_from_screening(reference):
+            self._screens[shape] = Screen(reference, images / 255)
+        return self._screens[shape].logits(images / 255) if shape in self._screens else self.logits(images, seed)
 
     def _check_classes(self, given: int, classes: int) -> None:
         if given == classes:

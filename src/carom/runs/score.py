@@ -239,7 +239,9 @@ def score(folders: Sequence[RunFolder], victim: NamedModel, worker: Worker) -> N
         groups.setdefault(alike, (probes, {}))[1][folder] = results
     scorings = [_Scoring(victim, classifier, probes, runs) for probes, runs in groups.values()]
     worker.on_leader_for_each(_Scoring.begin, scorings)
-    advance = worker.stage(f"Scoring {victim.name}", sum(scoring.find_work(worker) for scoring in scorings))
+    work = sum(scoring.find_work(worker) for scoring in scorings)
+    classifier.expected = 2 * work  # Clean and attacked.
+    advance = worker.stage(f"Scoring {victim.name}", work)
     for scoring in scorings:
         scoring.run(advance)
     worker.on_leader_for_each(_Scoring.finish, scorings)
