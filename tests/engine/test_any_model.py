@@ -2,6 +2,8 @@
 
 import copy
 import threading
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -151,18 +153,17 @@ def test_a_feature_that_a_loss_takes_from_its_own_hook_counts(through_an_object)
 def test_a_change_that_only_the_outputs_show_is_used():
     class Scaled(nn.Module):
         def forward(self, x):
-            return x * self.deep.deeper.factor
+            return x * self.settings.factor
 
-    class Bag:
-        pass
+    class Slotted:
+        __slots__ = ["factor"]
 
     first = Scaled()
-    first.deep = Bag()
-    first.deep.deeper = Bag()
-    first.deep.deeper.factor = 1
+    first.settings = Slotted()
+    first.settings.factor = 1
     model, attack, labels = nn.Sequential(first, tiny.cnn()), carom.attack("FGSM"), torch.arange(5)
     attack(model, IMAGES, labels)
-    first.deep.deeper.factor = -1
+    first.settings.factor = -1
     assert torch.equal(attack(model, IMAGES, labels), attack(copy.deepcopy(model), IMAGES, labels))
 
 
@@ -182,3 +183,80 @@ def test_the_presets_show_the_model_only_valid_pixels(preset):
 def test_another_attack_that_leaves_the_range_says_so():
     with pytest.raises(carom.CaromError, match=r"outside \[0,1\]. Add -Clip.*bad pixels"):
         carom.attack("SSA")(nn.Sequential(Strict(), tiny.cnn()), IMAGES, torch.arange(5))
+
+
+def fgsm(model, images, labels):
+    x = images.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(F.cross_entropy(model(x), labels), x)
+    return (images + 16 / 255 * gradient.sign()).clamp(0, 1)
+
+
+@pytest.mark.parametrize("late_branch", ["other norm", "view"])
+def test_a_branch_that_the_checked_images_do_not_take_gives_the_right_gradient(late_branch, monkeypatch):
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm, self.other = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.BatchNorm2d(4)
+            self.head = nn.Linear(400, 6)
+            nn.init.normal_(self.norm.weight)
+
+        def forward(self, x):
+            if not (x == 0).flatten(1).all(1).any():
+                return self.head(self.norm(self.conv(x)).flatten(1))
+            if late_branch == "view":
+                return self.head(self.norm(self.conv(x)).view(len(x), -1))
+            return self.head(self.other(self.conv(x)).flatten(1))
+
+    monkeypatch.setattr("carom.engine.preparing.chunk_size", lambda device, pixels: 1)
+    torch.manual_seed(0)
+    model, labels = Branches().eval(), torch.arange(3)
+    images = torch.cat([IMAGES[:1], 0 * IMAGES[:1], IMAGES[1:2]])
+    crafted = carom.attack("FGSM").craft(model, images, labels, precision="full")
+    expected = torch.cat([fgsm(model, image[None], label[None]) for image, label in zip(images, labels, strict=True)])
+    assert (crafted.images != expected).float().mean() < 0.01
+    assert "failed during the attack" in crafted.notes[0]
+
+
+def test_a_change_to_the_backward_pass_alone_is_used_however_deep_it_lies():
+    class Flips(nn.Module):
+        def forward(self, x):
+            return x.detach() + self.config.backward.sign * (x - x.detach())
+
+    first = Flips()
+    first.config = SimpleNamespace(backward=SimpleNamespace(sign=1))
+    model, attack, labels = nn.Sequential(first, tiny.cnn()), carom.attack("FGSM"), torch.arange(5)
+    attack(model, IMAGES, labels, precision="full")
+    first.config.backward.sign = -1
+    assert (attack(model, IMAGES, labels, precision="full") != fgsm(model, IMAGES, labels)).float().mean() < 0.01
+
+
+def test_a_hook_that_a_model_adds_on_its_first_call_is_taken_off_again():
+    class Late(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.ready, self.seen = tiny.cnn(), False, Counter()
+
+        def forward(self, x):
+            self.seen["calls"] += 1
+            if not self.ready:
+                self.ready = bool(self.net[0].register_forward_hook(lambda _, __, out: 2 * out))
+            return self.net(x)
+
+    model, labels = Late(), torch.arange(5)
+    adversarial = carom.attack("FGSM")(model, IMAGES, labels, precision="full")
+    assert (len(model.net[0]._forward_hooks), model.ready, model.seen) == (0, False, Counter())
+    assert (adversarial != fgsm(model, IMAGES, labels)).float().mean() < 0.01
+
+
+def test_an_optional_part_that_breaks_the_model_is_dropped_and_named():
+    class Peeks(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = tiny.cnn()
+
+        def forward(self, x):
+            return self.net(x) * (1 + self.net[5].inplace)
+
+    crafted = carom.attack(["Soften", "FGSM"]).craft(Peeks(), IMAGES, torch.arange(5), precision="full")
+    assert "runs without Soften" in crafted.notes[0]
+    assert (crafted.images != fgsm(Peeks(), IMAGES, torch.arange(5))).float().mean() < 0.01

@@ -75,7 +75,7 @@ def test_a_model_that_depends_on_its_batch_is_refused_with_the_option_that_settl
 
 
 def test_a_failing_model_is_refused_with_its_own_error():
-    with pytest.raises(carom.CaromError, match=r"batch of 2 images of 3×8×8.*KeyError: 'head'"):
+    with pytest.raises(carom.CaromError, match=r"batch of 3 images of 3×8×8.*KeyError: 'head'"):
         Reference(carom.Model(Does(lambda _, z: {}["head"])), IMAGES)
 
 
@@ -105,3 +105,39 @@ def test_lowered_fp32_is_turned_off_and_stays_inherited(monkeypatch):
     assert torch.backends.mkldnn.conv.fp32_precision == "tf32"
     torch.backends.fp32_precision = "ieee"
     assert torch.backends.mkldnn.conv.fp32_precision == "ieee"
+
+
+def test_dependence_on_the_batch_shows_even_on_equal_images_and_in_one_direction():
+    for act in (lambda _, z: z - 2 * z.mean(0).detach() + 2 * z, lambda _, z: z.cumsum(0)):
+        with pytest.raises(carom.CaromError, match="batch=1"):
+            Reference(carom.Model(Does(act)), IMAGES[[0, 0, 0]])
+
+
+def test_dropout_that_a_model_keeps_on_in_eval_mode_stays_on():
+    class MonteCarlo(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[1].train()
+            return self
+
+    assert Reference(carom.Model(MonteCarlo(tiny.cnn(), nn.Dropout()).eval()), IMAGES).random
+
+
+def test_a_model_that_adapts_at_test_time_does_so_and_is_put_back():
+    def adapts(model, logits):
+        bias = model.net[-1].bias
+        with torch.enable_grad():
+            (bias.sum() * 1).backward()
+        bias.data[0] += 5 * bias.grad[0]
+        return logits + bias
+
+    module = Does(adapts)
+    expected = module.net(IMAGES) + module.net[-1].bias + 5 * torch.eye(10)[0]
+    reference = Reference(carom.Model(module), IMAGES)
+    for _ in range(2):
+        torch.testing.assert_close(reference.logits(IMAGES), expected)
+    assert module.net[-1].bias.grad is None
+
+
+def test_lazy_layers_need_their_weights():
+    with pytest.raises(carom.CaromError, match="lazy layers"):
+        carom.attack("MI")(nn.Sequential(nn.Flatten(), nn.LazyLinear(4)), IMAGES, [0, 1, 2])

@@ -63,8 +63,9 @@ class Pools(nn.Module):
     ],
     ids=["mean", "last", "detached", "usually the first"],
 )
-def test_tokens_that_can_matter_are_computed(pool):
+def test_tokens_that_can_matter_are_computed(pool, monkeypatch):
     torch.manual_seed(0)
+    monkeypatch.setattr("carom.engine.tuning.has_own_code", lambda model: False)
     model = Pools(pool).eval()
     assert linear_work(tuned_and_checked(model, ALL, tolerances=(1e-5, 1e-4)).forward) == linear_work(model)
 
@@ -82,3 +83,8 @@ def test_bf16_keeps_the_batched_attention(attack):
         passes = (*HALVED, "batched attention", "skipped tokens")
         surrogate = tuned_and_checked(from_timm().eval(), passes, IMAGES, "bf16", (0.03, 0.03), attack)
     assert (surrogate.precision, surrogate.modes[-1]) == ("bf16", BatchedAttention)
+
+
+def test_the_users_own_code_gets_all_its_tokens():
+    model = Pools(lambda tokens: tokens[:, 0]).eval()
+    assert linear_work(tuned_and_checked(model, ALL).forward) == linear_work(model)

@@ -212,7 +212,7 @@ def test_awkward_models_give_the_right_result_on_the_expected_path(make, passes,
 @pytest.mark.parametrize(("make", "folded"), [(Own, True), (SharesTheConvolution, False)])
 def test_a_norm_in_the_users_own_code_is_folded_only_if_it_alone_reads_its_convolution(make, folded):
     surrogate = tuned(make().eval())
-    assert isinstance(vars(surrogate.model.module.norm).get("forward"), nn.Identity) == folded
+    assert hasattr(surrogate.model.module.conv, "with_norm") == folded
 
 
 @pytest.mark.parametrize("precision", ["full", "bf16"])

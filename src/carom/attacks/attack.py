@@ -1,5 +1,6 @@
 """An attack with all its settings, ready to be called."""
 
+import logging
 import math
 import warnings
 from bisect import bisect_right
@@ -25,12 +26,15 @@ from carom.attacks.partners import Partners
 from carom.attacks.recipe import Recipe, arrange
 from carom.attacks.rounding import whole_levels
 from carom.attacks.rules.repeat import Repeat
+from carom.engine.engine import TuningFailed
 from carom.engine.hardware import reusing_memory
 from carom.engine.isolation import isolated, preserved
-from carom.engine.preparing import Workload, device_for, prepare
+from carom.engine.preparing import Prepared, Workload, device_for, prepare
 from carom.engine.surrogate import Surrogate
 from carom.errors import CaromError
 from carom.models.ensemble import as_model
+
+_log = logging.getLogger(__name__)
 
 Models = nn.Module | Sequence[nn.Module]
 
@@ -178,35 +182,47 @@ class Attack:
             if not len(clean):
                 return Crafted.of_nothing(clean, self.cost)
             mask = None if mask is None else checked_mask(mask, clean)
-            prepared = prepare(model, self._workload(clean, labels, targets), precision, place)
-            pool = self._pool(partners, clean, labels, prepared.surrogate)
-            steps = self.total_steps
-            crafter = Crafter(
-                self.parts,
-                prepared,
-                self.eps,
-                self.alpha,
-                self.norm,
-                steps,
-                seed,
-                pool,
-                eight_bit,
-                progress,
-                keep_steps,
-            )
-            # One chunk of images at a time keeps the state of the parts small, whatever the batch.
-            together = prepared.surrogate.chunk
-            groups = []
-            with preserved(model):
-                for start in range(0, len(clean), together):
-                    rows = slice(start, start + together)
-                    given = [None if each is None else each[rows] for each in (targets, mask)]
-                    groups.append(crafter(clean[rows], labels[rows], *given))
-                    self._check_cost(groups[-1])
-            return Crafted.of(groups, prepared.surrogate)
+            work = self._workload(clean, labels, targets)
+
+            def craft_on(prepared: Prepared) -> Crafted:
+                crafter = Crafter(
+                    recipe=self.parts,
+                    model=prepared,
+                    eps=self.eps,
+                    alpha=self.alpha,
+                    norm=self.norm,
+                    steps=self.total_steps,
+                    seed=seed,
+                    partners=self._pool(partners, clean, labels, prepared.surrogate),
+                    eight_bit=eight_bit,
+                    progress=progress,
+                    keep_steps=keep_steps,
+                )
+                with preserved(model, prepared.reference.habits.learns):
+                    return self._in_groups(crafter, work, mask)
+
+            try:
+                return craft_on(prepare(model, work, precision, place))
+            except TuningFailed as error:
+                note = f"The surrogate runs untuned, because its tuned form failed during the attack. {error}"
+            _log.info("%s", note)
+            crafted = craft_on(prepare(model, replace(work, untuned=True), precision, place))
+            return replace(crafted, notes=(note, *crafted.notes))
+
+    def _in_groups(self, crafter: Crafter, work: Workload, mask: Tensor | None) -> Crafted:
+        """One chunk of images at a time keeps the state of the parts small, whatever the batch."""
+        together = crafter.model.surrogate.chunk
+        groups = []
+        for start in range(0, len(work.images), together):
+            rows = slice(start, start + together)
+            given = [None if each is None else each[rows] for each in (work.targets, mask)]
+            groups.append(crafter(work.images[rows], work.labels[rows], *given))
+            self._check_cost(groups[-1])
+        return Crafted.of(groups, crafter.model.surrogate)
 
     def _workload(self, clean: Tensor, labels: Tensor, targets: Tensor | None) -> Workload:
         parts = self.parts
+        # No query has more copies of an image than the whole attack has gradients.
         one_copy = self.cost <= self.total_steps
         return Workload(
             clean,

@@ -110,5 +110,6 @@ class Chain:
         for earlier, _ in self.views[:position]:
             if earlier.copies > 1:
                 earlier_per_row *= earlier.copies
-                draws = draws.each(numbers // (per_row // earlier_per_row) % earlier_per_row)
+                ancestors = numbers // (per_row // earlier_per_row)
+                draws = draws.each(ancestors % earlier_per_row)
         return draws

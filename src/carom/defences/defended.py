@@ -16,6 +16,8 @@ from carom.models.inspect import input_size
 class Defended(nn.Module):
     """Images pass through `defences` from first to last, then `model`. An abstention is a row of -inf logits."""
 
+    is_behind_carom_defences = True
+
     def __init__(self, defences: Sequence[Defence], model: nn.Module) -> None:
         super().__init__()
         self.defences = tuple(defences)

@@ -43,6 +43,7 @@ class Check:
         """Set once a larger one has run out of memory."""
         self._objective = objective
         # A model that draws from the global generators repeats its draws only on the same batch.
+        # Otherwise a few rows serve, since the truth is slower than a tuned form.
         rows = len(batch) if truth.habits.random else max(3, len(batch) // 4)
         self.few = batch.take(np.arange(min(rows, len(batch))))
         self.no_gradient = None if objective else "It was tuned for predictions alone."
@@ -53,6 +54,9 @@ class Check:
             if is_out_of_memory(error):
                 raise
             self.no_gradient = self._explain(truth, error)
+            self.expected = self.read(truth, self.few)
+        if truth.lift > 1 and self.expected.gradients and not self.expected.gradient.isfinite().all():
+            truth.lifts = False
             self.expected = self.read(truth, self.few)
 
     def read(self, surrogate: Surrogate, batch: Batch) -> Reading:
@@ -85,7 +89,7 @@ class Check:
         )
 
     def _has_gradient_in_training(self, truth: Surrogate) -> bool:
-        with preserved(truth.model, weights=True):
+        with preserved(truth.model, learns=True):
             for module in truth.model.modules():
                 vars(module)["training"] = True
             try:

@@ -26,6 +26,10 @@ _log = logging.getLogger(__name__)
 OUTSIDE_THE_RANGE = "The attack showed the model values outside [0,1]. Add -Clip to its name."
 
 
+class TuningFailed(Exception):
+    """The tuned form raised in the middle of an attack, perhaps in a branch that the checked images did not take."""
+
+
 class Copier(Protocol):
     """Makes the copies of each row that the model sees. Copy c of row r has the number r·count + c."""
 
@@ -169,7 +173,11 @@ class Engine:
         try:
             return evaluate(self._surrogate, batch, query)
         except Exception as error:
-            if is_out_of_memory(error) or not _outside(batch.inputs).any():
+            if is_out_of_memory(error):
+                raise
+            if self._surrogate.tuning and not isinstance(error, CaromError):
+                raise TuningFailed(describe(error)) from error
+            if not _outside(batch.inputs).any():
                 raise
             # The model has taken valid images, so try whether it is these values that it refuses.
             evaluate(self._surrogate, replace(batch, inputs=batch.inputs.clamp(0, 1)), query)

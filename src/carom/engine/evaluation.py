@@ -159,23 +159,24 @@ class _Evaluation:
         self.live[site] = values.requires_grad_() if wanted else values
         return values.clone()  # The next layer may work in place.
 
-    def _backward(self, value: Tensor, ends: list[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
-        """`ends` pairs each tensor of the model that the objective saw with its detached twin."""
-        leaves = [leaf for _, leaf in ends]
-        found = torch.autograd.grad(value.sum(), leaves, retain_graph=True, allow_unused=True)
+    def _seeds(self, value: Tensor, ends: list[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
+        """Where the model's backward pass starts, and with which scaled slopes."""
+        found = torch.autograd.grad(value.sum(), [leaf for _, leaf in ends], retain_graph=True, allow_unused=True)
         slopes = [(live, slope) for (live, _), slope in zip(ends, found, strict=True) if slope is not None]
         largest = [slope.abs().reshape(len(slope), -1).amax(1) for _, slope in slopes]
         size = torch.stack(largest).amax(0) if largest else torch.zeros_like(value)
         size = size.clamp_min(torch.finfo(self.dtype).tiny).where(size != 0, 1)
-        gain = self.surrogate.gain
-        self.scale.factors = size / gain
-        # The value itself leads into the model only if the loss read a feature through a hook of its own.
-        starts = [value]
-        seeds = [(gain / size).to(value.dtype)]
-        for live, slope in slopes:
-            if live.requires_grad:
-                starts.append(live)
-                seeds.append((slope / _per_row(size, slope) * gain).to(live.dtype))
+        lift = self.surrogate.lift
+        self.scale.factors = size / lift
+
+        starts = [live for live, _ in slopes if live.requires_grad]
+        seeds = [(slope / _per_row(size, slope) * lift).to(live.dtype) for live, slope in slopes if live.requires_grad]
+        # The value itself leads into the model only if the loss took a feature from a hook of its own.
+        return [value, *starts], [(lift / size).to(value.dtype), *seeds]
+
+    def _backward(self, value: Tensor, ends: list[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
+        """`ends` pairs each tensor of the model that the objective saw with its detached twin."""
+        starts, seeds = self._seeds(value, ends)
         gradients = {}
         places = {
             layer: [self.inputs] if layer == INPUT else [self.live[site] for site in self._reached([layer])]

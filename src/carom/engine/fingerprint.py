@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import chain
+from logging import Logger
 from types import ModuleType
 from typing import Any
 
@@ -9,11 +10,15 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import Dataset
 
 from carom.models.inspect import tensor_hash
 
+_DEPTH = 6  # Of objects within objects. A model can hold its trainer, and through that a whole data set.
 
-def _facts(value: Any, seen: set[int], inside: bool = False) -> Iterator[object]:
+
+def _facts(value: Any, seen: set[int], depth: int = 0) -> Iterator[object]:
     """Only objects that the model holds may come here: the id of a temporary one differs on every call."""
     if isinstance(value, Tensor):
         # The content, because a change through `.data` leaves no other trace.
@@ -26,11 +31,12 @@ def _facts(value: Any, seen: set[int], inside: bool = False) -> Iterator[object]
         seen.add(id(value))  # Every layer of a transformers model holds the same configuration.
         yield len(value)
         for item in chain(value, value.values()) if isinstance(value, dict) else value:
-            yield from _facts(item, seen, inside)
+            yield from _facts(item, seen, depth)
     else:
         yield id(value)
-        if hasattr(value, "__dict__") and not isinstance(value, nn.Module | type | ModuleType) and not inside:
-            yield from _facts(vars(value), seen, inside=True)
+        opaque = isinstance(value, nn.Module | type | ModuleType | Logger | Optimizer | Dataset)
+        if hasattr(value, "__dict__") and not opaque and depth < _DEPTH:
+            yield from _facts(vars(value), seen, depth + 1)
 
 
 def fingerprint(model: nn.Module) -> list[object]:

@@ -4,6 +4,8 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -132,8 +134,30 @@ def untraced_pairs(
     return [(made_by[source], norm) for norm, source in sources.items() if source in made_by and users[source] == 1]
 
 
+@dataclass(frozen=True)
+class _Normed:
+    """A convolution's output with a norm already applied. It is no tensor, so any other reader fails loudly."""
+
+    norm: nn.Module
+    output: Tensor
+
+
+class _FoldedConv(nn.Module):
+    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.folded = fuse_conv_bn_eval(conv, norm)
+        self.mark = partial(_Normed, norm)
+
+    def forward(self, x: Tensor) -> _Normed:
+        return self.mark(self.folded(x))
+
+
+def _norm_unless_folded(norm: nn.BatchNorm2d, x: Tensor | _Normed) -> Tensor:
+    return x.output if isinstance(x, _Normed) and x.norm is norm else nn.BatchNorm2d.forward(norm, x)  # type: ignore[arg-type]
+
+
 def fold_in_place(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
-    folded = fuse_conv_bn_eval(conv, norm)
-    conv.weight = folded.weight
-    conv.bias = folded.bias
-    vars(norm)["forward"] = nn.Identity()
+    """Untraced code may take another branch on another image. That then raises, and never gives a wrong value."""
+    conv.with_norm = _FoldedConv(conv, norm)
+    vars(conv)["forward"] = conv.with_norm
+    vars(norm)["forward"] = partial(_norm_unless_folded, norm)

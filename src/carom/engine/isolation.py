@@ -1,8 +1,8 @@
 """Keeping the caller's modes out of carom's work, and that work out of the caller's state."""
 
-import copy
 import random
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -81,25 +81,37 @@ def isolated(device: torch.device, seed: int) -> Iterator[None]:
 
 
 class Snapshot:
-    """A model's attributes and buffers, and on request its weights, to be put back after it has run."""
+    """A model's attributes, hooks and buffers, and on request its weights, to be put back after it has run."""
 
     def __init__(self, model: nn.Module, weights: bool = False) -> None:
-        attributes = [vars(module) for module in model.modules()]
-        values = [value for each in attributes for value in each.values()]
-        containers = [*attributes, *(value for value in values if type(value) in (dict, list))]
+        modules = list(model.modules())
+        values = [value for module in modules for value in vars(module).values()]
+        containers = [*map(vars, modules), *(value for value in values if isinstance(value, dict | list | set | deque))]
         tensors = [*model.buffers(), *(value for value in values if isinstance(value, Tensor))]
         if weights:
             tensors += model.parameters()
-        self._containers = [(container, copy.copy(container)) for container in containers]
+        self._classes = [(module, type(module)) for module in modules]  # A lazy layer changes its own.
+        self._containers = [(container, _contents(container)) for container in containers]
         self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors if tensor.layout == torch.strided]
+        self._gradients = [(weight, weight.grad) for weight in model.parameters() if weights and weight.is_leaf]
+        scripted = [module for module in modules if isinstance(module, torch.jit.ScriptModule)]
+        self._scripted = [(module, *named) for module in scripted for named in module.named_buffers(recurse=False)]
 
     def restore(self) -> list[object]:
         """Undo every change, and return the tensors and containers that had changed."""
         changed: list[object] = []
+        for module, kind in self._classes:
+            if type(module) is not kind:
+                module.__class__ = kind
+        for weight, gradient in self._gradients:
+            weight.grad = gradient
+        for module, name, buffer in self._scripted:
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
+                changed.append(buffer)
         for container, saved in self._containers:
-            if _contents(container) != _contents(saved):
-                container.clear()
-                (container.update if isinstance(container, dict) else container.extend)(saved)
+            if (container or saved) and list(map(id, _contents(container))) != list(map(id, saved)):
+                _refill(container, saved)
                 changed.append(container)
         for tensor, saved in self._tensors:
             if not torch.equal(tensor, saved):
@@ -108,21 +120,37 @@ class Snapshot:
         return changed
 
 
-def _contents(container: dict[Any, Any] | list[Any]) -> list[int]:
-    return list(map(id, container.values() if isinstance(container, dict) else container))
+def _contents(container: Any) -> list[Any]:
+    """A dict's are its keys, then its values."""
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        count = len(contents) // 2
+        container.update(dict(zip(contents[:count], contents[count:], strict=True)))
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)
 
 
 @contextmanager
-def preserved(model: nn.Module, weights: bool = False) -> Iterator[None]:
-    """Hold a model frozen and in eval mode, and afterwards undo what its calls did to it."""
-    trainable = [weight for weight in model.parameters() if weight.requires_grad and not weight.is_inference()]
-    with evaluating(model):
-        snapshot = Snapshot(model, weights)
+def preserved(model: nn.Module, learns: bool = False) -> Iterator[None]:
+    """Hold a model in eval mode, and afterwards undo what its calls did to it.
+
+    Its weights are frozen meanwhile, unless it `learns`: it is then left to change them, and they are put back.
+    """
+    frozen = [weight for weight in model.parameters() if not learns and weight.requires_grad and weight.is_leaf]
+    frozen = [weight for weight in frozen if not weight.is_inference()]
+    with evaluating(model, own_switches=False):
+        snapshot = Snapshot(model, weights=learns)
         try:
-            for weight in trainable:
+            for weight in frozen:
                 weight.requires_grad = False
             yield
         finally:
-            for weight in trainable:
+            for weight in frozen:
                 weight.requires_grad = True
             snapshot.restore()

@@ -35,6 +35,7 @@ class Judge:
             with lending(fresh):
                 best, predicted = self._reference.logits(delivered, int(fresh.keys[0])).max(1)
             reached = (predicted == goal) & (best > -torch.inf)  # A row of −inf abstains.
+            # An abstention is not the label, so it counts. NaN is no answer at all, so it does not.
             successes += (~reached if engine.targets is None else reached) & ~best.isnan()
         engine.ledger.forwards[images] += count
         return (successes / count).to(x.device)

@@ -17,8 +17,9 @@ from carom.engine.hardware import chunk_size, pick_device, resolve_precision
 from carom.engine.isolation import preserved
 from carom.engine.kernels import int8
 from carom.engine.query import Batch, Objective
-from carom.engine.reference import Reference, dtype_of, home_of, inputs_for
+from carom.engine.reference import Reference, check_initialised, dtype_of, home_of, inputs_for
 from carom.engine.surrogate import Surrogate
+from carom.engine.tracing import has_own_code
 from carom.engine.tuning import Needs, Rewrite, Tapping, Tuner
 from carom.errors import CaromError
 from carom.models.inspect import input_size, networks
@@ -61,13 +62,20 @@ class _Kept:
     rows: int
     """The batch size at which it was checked."""
     probe: Tensor
-    answer: Tensor
-    """The module's logits for the probe. They show a change that its weights and attributes do not."""
+    answer: Tensor | None
+    """The probe's logits, if the user's own code runs. They show a change that weights and attributes do not."""
     surrogate: Surrogate
+    """Where the module itself runs, this holds a blank in its place."""
     is_copy: bool
+
+    def still_holds(self, reference: Reference) -> bool:
+        if self.answer is None:
+            return True
+        return logit_error(reference.undefended(self.probe)[None], self.answer[None]) <= 1e-5
 
 
 _KEPT: WeakKeyDictionary[nn.Module, _Kept] = WeakKeyDictionary()
+_MOST_KEPT = 4  # A copy can still reach its model through a hook's closure, and then only this limit frees them.
 
 
 def device_for(model: nn.Module, images: Tensor, device: str | torch.device | None) -> torch.device:
@@ -81,6 +89,7 @@ def device_for(model: nn.Module, images: Tensor, device: str | torch.device | No
 
 def prepare(model: nn.Module, work: Workload, precision: str, device: torch.device) -> Prepared:
     """The model as the truth, and the fastest form of it that agrees with it on this work."""
+    check_initialised(model, "The surrogate")
     needs = _needs(model, work, precision, device)
     rows = min(needs.chunk, work.rows)
     key = (work.images.shape[1:], work.code, needs, fingerprint(model))
@@ -88,7 +97,7 @@ def prepare(model: nn.Module, work: Workload, precision: str, device: torch.devi
     kept = _KEPT.pop(owner, None)
     if kept and kept.key == key and kept.rows >= rows:
         reference = Reference(model, work.images, habits=kept.surrogate.habits)
-        if logit_error(reference.undefended(kept.probe)[None], kept.answer[None]) <= 1e-5:
+        if kept.still_holds(reference):
             _KEPT[owner] = kept
             _check_classes(work, reference)
             return Prepared(
@@ -105,7 +114,10 @@ def prepare(model: nn.Module, work: Workload, precision: str, device: torch.devi
     is_copy = surrogate.model is not reference.model
     probe = work.images[:1].clone()
     stored = surrogate if is_copy else replace(surrogate, model=nn.Identity())
-    _KEPT[owner] = _Kept(key, rows, probe, reference.undefended(probe), stored, is_copy)
+    answer = reference.undefended(probe) if has_own_code(model) else None
+    _KEPT[owner] = _Kept(key, rows, probe, answer, stored, is_copy)
+    if len(_KEPT) > _MOST_KEPT:
+        del _KEPT[next(iter(_KEPT))]
     return Prepared(reference, surrogate)
 
 

@@ -6,13 +6,14 @@ from itertools import chain
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from carom.engine.agreement import logit_error
 from carom.engine.copying import private_copy
 from carom.engine.hardware import is_out_of_memory
 from carom.engine.isolation import Snapshot, generator_states, isolated, preserved, seeded
 from carom.errors import CaromError, describe
-from carom.models.inspect import switches_itself
+from carom.models.inspect import evaluating, switches_itself
 from carom.sites.members import classifiers
 
 _log = logging.getLogger(__name__)
@@ -58,6 +59,11 @@ def inputs_for(model: nn.Module, images: Tensor, device: torch.device) -> Tensor
     return images.to(device, torch.float64 if wide else torch.float32, copy=True).contiguous()
 
 
+def check_initialised(model: nn.Module, name: str) -> None:
+    if any(map(is_lazy, chain(model.parameters(), model.buffers()))):
+        raise CaromError(f"{name} has lazy layers with no weights yet. Load its checkpoint, or call it once, first.")
+
+
 def _forward(model: nn.Module, images: Tensor, device: torch.device, autograd: bool) -> Tensor:
     with torch.set_grad_enabled(autograd):
         return model(inputs_for(model, images, device).requires_grad_(autograd).clone()).detach().clone()
@@ -95,6 +101,7 @@ class Reference:
         name: str = "The model",
         habits: Habits | None = None,
     ) -> None:
+        check_initialised(model, name)
         self.name = name
         self.device = home_of(model)
         self.notes: list[str] = []
@@ -145,34 +152,35 @@ class Reference:
             ) from error
 
     def _measure(self, images: Tensor) -> Habits:
-        pair = images[:2] if len(images) > 1 else torch.cat([images, 1 - images])
+        # The first is inverted, so that they differ even if the job's images do not.
+        trio = torch.cat([1 - images[:1], images[:1], images[-1:]])
         habits = Habits()
         # Defences are carom's own code, and can take minutes an image.
         for classifier in classifiers(self.model):
-            with isolated(self.device, 0), preserved(classifier):
-                habits |= self._habits_of(classifier, pair)
+            with isolated(self.device, 0), evaluating(classifier, own_switches=False):
+                habits |= self._habits_of(classifier, trio)
         if habits.mixes:
             self._note(f"{self.name} depends slightly on the other images in a batch, so it sees one at a time.")
         return habits
 
-    def _habits_of(self, model: nn.Module, pair: Tensor) -> Habits:
+    def _habits_of(self, model: nn.Module, trio: Tensor) -> Habits:
         trial = _Trial(model, self.device)
         before = generator_states(self.device)
-        together = self._first_call(trial, pair)
+        together = self._first_call(trial, trio)
         draws = generator_states(self.device) != before
         fails_alone = False
-        try:
-            alone = trial(pair[:1])
+        try:  # The middle image, which has neighbours on both sides.
+            alone = trial(trio[1:2])
         except Exception as error:
             _log.info("%s fails on a batch of one (%s), so a lone image is shown twice.", self.name, describe(error))
             fails_alone = True
-            alone = trial(pair[[0, 0]])[:1]
-        batch_effect = logit_error(torch.cat([alone, together[1:]]), together)
+            alone = trial(trio[[1, 1]])[:1]
+        batch_effect = logit_error(torch.cat([together[:1], alone, together[2:]]), together)
         differs = batch_effect > max(_ROUNDING, 8 * torch.finfo(together.dtype).eps)
 
         def varies(seed: int) -> bool:
             with seeded(self.device, seed):
-                return logit_error(trial(pair), together) > 1e-5
+                return logit_error(trial(trio), together) > 1e-5
 
         is_random = (draws or differs) and any(map(varies, range(1, _SEEDS if draws else 3)))
         if batch_effect > _SLIGHT and not is_random:
@@ -191,19 +199,19 @@ class Reference:
             classes=together.shape[-1],
         )
 
-    def _first_call(self, trial: _Trial, pair: Tensor) -> Tensor:
+    def _first_call(self, trial: _Trial, trio: Tensor) -> Tensor:
         errors = []
         for autograd in (False, True):
             trial.autograd = autograd
             try:
-                return trial(pair)
+                return trial(trio)
             except Exception as error:
                 if is_out_of_memory(error) or isinstance(error, CaromError):
                     raise
                 errors.append(error)
-        shape = "×".join(map(str, pair.shape[1:]))
+        shape = "×".join(map(str, trio.shape[1:]))
         raise CaromError(
-            f"{self.name} fails on a batch of 2 images of {shape}. {describe(errors[0])} If it needs another size or "
+            f"{self.name} fails on a batch of 3 images of {shape}. {describe(errors[0])} If it needs another size or "
             "other channels, give them as in MODEL(size=32,channels=1)."
         ) from errors[0]
 

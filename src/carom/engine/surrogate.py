@@ -15,8 +15,8 @@ from carom.models.ensemble import Ensemble
 from carom.sites.survey import Survey
 from carom.sites.taps import Tap
 
-_FP16_GAIN = 256  # Lifts the early layers' gradients out of fp16's subnormal range.
-_INT8_GAIN = 2**30  # Rounding to int8 adds 1e-8 to the range of each row.
+_FP16_LIFT = 256  # Lifts the early layers' gradients out of fp16's subnormal range.
+_INT8_LIFT = 2**30  # Rounding to int8 adds 1e-8 to the range of each row.
 
 
 @dataclass
@@ -40,6 +40,8 @@ class Surrogate:
     """The taps that its parts need."""
     traced_taps: set[Tap] = field(default_factory=set)
     """Those of them that are nodes of `graphs`."""
+    lifts: bool = True
+    """False if `lift` makes the model's own fp16 overflow."""
     no_gradient: str | None = None
     """Why the model gives no gradient, if it gives none."""
     tuning: tuple[str, ...] = ()
@@ -53,11 +55,11 @@ class Surrogate:
         self._without_cudnn = any(isinstance(layer, nn.RNNBase) for layer in self.model.modules())
 
     @property
-    def gain(self) -> float:
+    def lift(self) -> float:
         """By how much to enlarge gradients on their way back, so that a low precision keeps them."""
         if self.precision == "int8":
-            return _INT8_GAIN
-        return _FP16_GAIN if self.precision == "fp16" or self.dtype == torch.float16 else 1
+            return _INT8_LIFT
+        return _FP16_LIFT if self.lifts and (self.precision == "fp16" or self.dtype == torch.float16) else 1
 
     def working_dtype(self, images: torch.dtype) -> torch.dtype:
         """The dtype of the perturbation and the momentum: at least fp32."""

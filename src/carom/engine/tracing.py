@@ -6,9 +6,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from carom.errors import describe
+from carom.models.inspect import networks
 from carom.sites.taps import Tap, tapped
 
 _log = logging.getLogger(__name__)
@@ -25,15 +27,26 @@ def is_plain(module: nn.Module) -> bool:
     return not has_hooks(module) and "forward" not in vars(module)
 
 
+def _is_library_code(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    home = getattr(type(module).forward, "__module__", "") or ""
+    return home.partition(".")[0] in _LIBRARIES
+
+
+def has_own_code(model: nn.Module) -> bool:
+    """Whether any code of the user's runs in it. Such code may branch on the image, or read what lies outside it."""
+    return not all(is_plain(layer) and _is_library_code(layer) for each in networks(model) for layer in each.modules())
+
+
 def _holds(module: nn.Module, kinds: tuple[type, ...]) -> bool:
     return any(type(layer) in kinds for layer in module.modules() if layer is not module)
 
 
 def _opens(module: nn.Module) -> bool:
     """Whether to trace through it. Any other module is one node of the graph, and is called as it is."""
-    home = getattr(type(module).forward, "__module__", "") or ""
     worthwhile = type(module) is nn.Sequential or _holds(module, (nn.Conv2d, nn.BatchNorm2d))
-    return worthwhile and is_plain(module) and home.partition(".")[0] in _LIBRARIES
+    return worthwhile and is_plain(module) and _is_library_code(module)
 
 
 class _Tracer(fx.Tracer):

@@ -19,6 +19,7 @@ from carom.engine.passes import PACKING, PASSES, Facts, Pass
 from carom.engine.query import Batch, Objective
 from carom.engine.reference import Reference
 from carom.engine.surrogate import Surrogate
+from carom.engine.tracing import has_own_code
 from carom.errors import CaromError, describe
 from carom.sites import taps
 from carom.sites.members import samples_per_call
@@ -92,7 +93,7 @@ class Tuner:
         own = self._own
         with _as_a_copy():
             model = private_copy(own.model, self._needs.device)
-        return Surrogate(model, self._needs.device, own.habits, own.chunk, no_gradient=own.no_gradient)
+        return Surrogate(model, self._needs.device, own.habits, own.chunk, no_gradient=own.no_gradient, lifts=own.lifts)
 
     def _own_module(self, problem: str) -> Surrogate:
         """It holds a lock or a session, say, or depends on something outside itself. It still gives gradients."""
@@ -113,17 +114,44 @@ class Tuner:
             if plain.habits.random and plain.device != self._own.device:
                 # Each device draws other numbers, so the copy can only be seen to run there.
                 check.expected = check.read(plain, check.few)
-            elif needs.rewrites or needs.tapping:
+            elif needs.rewrites or needs.tapping:  # Otherwise checking the tuned form checks the copy too.
                 check.require(plain, whole=False)
         if needs.tapping:
             self._find_taps(plain)
-        for rewrite in needs.rewrites:
-            rewrite(plain.model)
         if needs.rewrites:
-            check.follow(plain)
+            plain = self._rewritten(plain)
         with _as_a_copy():
             self._find_tokens(plain)
         self._unused = plain
+
+    def _rewritten(self, plain: Surrogate) -> Surrogate:
+        """Apply the rewrites, and expect their gradient from now on. An optional one that breaks the model goes."""
+        rewrites = self._needs.rewrites
+        failure = self._failure_of(rewrites, plain)
+        if failure is None:
+            return plain
+        kept: list[Rewrite] = []
+        for rewrite in rewrites:
+            failure = self._failure_of([*kept, rewrite], self._copy())
+            if failure is None:
+                kept.append(rewrite)
+            elif rewrite.required:
+                raise CaromError(f"{rewrite} cannot be applied to this model. {failure}")
+            else:
+                self._drop(f"{self._name} runs without {rewrite}. {failure}")
+        self._needs = replace(self._needs, rewrites=tuple(kept))
+        return self._rewritten(self._copy())
+
+    def _failure_of(self, rewrites: Sequence[Rewrite], form: Surrogate) -> str | None:
+        for rewrite in rewrites:
+            rewrite(form.model)
+        try:
+            self._check.follow(form)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return describe(error)
+        return None
 
     def _find_taps(self, plain: Surrogate) -> None:
         if samples_per_call(plain.model) > 1:
@@ -143,8 +171,8 @@ class Tuner:
         one = self._check.few.take(np.zeros(1, dtype=np.int64))
         with tokens.watching(plain.model) as reached:
             quiet = self._check.read(plain, one)
-        # A tap may read tokens that the logits do not.
-        read = {} if self._taps else tokens.leading(reached)
+        # A tap may read tokens that the logits do not, and the user's own code may read them on other images.
+        read = {} if self._taps or has_own_code(self._own.model) else tokens.leading(reached)
         if read:
             with tokens.noise_on_the_others(plain.model, read):
                 noisy = self._check.read(plain, one)

@@ -54,8 +54,8 @@ def checked_weights(weights: Sequence[float] | None, count: int) -> tuple[float,
 
 
 def is_defended(model: nn.Module) -> bool:
-    """Recognise `Defended`, which is in a layer above this one, by its interface."""
-    return isinstance(getattr(model, "model", None), nn.Module) and callable(getattr(model, "settings", None))
+    """Recognise `Defended`, which is in a layer above this one, by its mark."""
+    return getattr(type(model), "is_behind_carom_defences", False)
 
 
 def as_model(model: nn.Module | Sequence[nn.Module]) -> nn.Module:

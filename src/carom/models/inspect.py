@@ -101,20 +101,25 @@ def set_eval(model: nn.Module) -> nn.Module:
     return model
 
 
+def _has_own_switch(module: nn.Module) -> bool:
+    return type(module).train is not nn.Module.train
+
+
 def switches_itself(model: nn.Module) -> bool:
     """Whether a part in training mode has its own `train`, so that `evaluating` would not be enough."""
-    return any(
-        getattr(module, "training", False) and type(module).train is not nn.Module.train for module in model.modules()
-    )
+    return any(getattr(module, "training", False) and _has_own_switch(module) for module in model.modules())
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[nn.Module]:
+def evaluating(model: nn.Module, own_switches: bool = True) -> Iterator[nn.Module]:
     """Put every submodule in eval mode, and restore each one's own flag afterwards.
 
-    The flags are set directly because `torch.export` modules refuse `.eval()`.
+    The flags are set directly because `torch.export` modules refuse `.eval()`. Without `own_switches`, a module
+    with its own `train` method is left as that set it, so that dropout which it keeps on stays on.
     """
-    training = [module for module in model.modules() if getattr(module, "training", False)]
+    switching = [] if own_switches else [each for each in model.modules() if _has_own_switch(each)]
+    left = {module for each in switching for module in each.modules()}
+    training = [module for module in model.modules() if getattr(module, "training", False) and module not in left]
     try:
         for module in training:
             module.training = False
