@@ -33,7 +33,9 @@ def test_a_part_never_waits_for_the_device(part):
     x, engine = images.to(META), Engine(Surrogate(model, META, Habits(), 64), labels, labels + 2)
     draws, partners = replace(Draws.of(images, 0), device=META), carom.Partners(x, labels.to(META))
     query = Query.of(attack.parts.plain_objective, 2)
-    context = Context(engine, None, query, np.arange(2), draws, 0.1, 0.05, "l2", Ball(x, 0.1, "l2"), x, partners)
+    context = Context(
+        engine, None, query, np.arange(2), draws, 0.1, 0.05, "l2", Ball(x, 0.1, "l2"), x, partners=partners
+    )
     adversarial, _ = finish(attack.parts.assemble(), x, attack.steps, context)
     assert (adversarial.device, adversarial.shape, engine.ledger.gradients.tolist()) == (
         META,

@@ -113,9 +113,9 @@ class Snapshot:
             if (container or saved) and list(map(id, _contents(container))) != list(map(id, saved)):
                 _refill(container, saved)
                 changed.append(container)
-        for tensor, saved in self._tensors:
-            if not torch.equal(tensor, saved):
-                tensor.data = tensor.data.copy_(saved) if tensor.shape == saved.shape else saved.clone()
+        for tensor, values in self._tensors:
+            if not torch.equal(tensor, values):
+                tensor.data = tensor.data.copy_(values) if tensor.shape == values.shape else values.clone()
                 changed.append(tensor)
         return changed
 
