@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from carom.attacks.views.base import Copies as Copies
     from carom.attacks.views.base import View as View
     from carom.defences.registry import defend as defend
+    from carom.engine.outline import layers as layers
     from carom.engine.query import Edit as Edit
     from carom.engine.query import Passing as Passing
     from carom.engine.query import Reading as Reading
@@ -61,6 +62,7 @@ _HOMES = {
     "Context": "carom.attacks.context",
     "defend": "carom.defences.registry",
     "load_model": "carom.loading",
+    "layers": "carom.engine.outline",
     "Ensemble": "carom.models.ensemble",
     "Model": "carom.models.model",
     "run": "carom.runs.run",

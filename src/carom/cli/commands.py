@@ -7,6 +7,7 @@ import typer
 
 from carom.cli import options as o
 from carom.cli import output
+from carom.cli.layers import layers
 from carom.errors import CaromError
 from carom.syntax import Precision, parse_size
 
@@ -235,6 +236,9 @@ def report(
     from carom.report.page import write_report
 
     output.say(f"Report: {write_report(folder, grad_cam or ())}")
+
+
+app.command()(layers)
 
 
 @app.command("list")
