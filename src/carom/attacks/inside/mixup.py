@@ -1,0 +1,115 @@
+"""Mixing clean images' features into the surrogate's, so that an attack must win against them."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from carom.attacks.context import Context
+from carom.attacks.estimators.base import Estimator, State
+from carom.attacks.part import INSIDE, register
+from carom.draws import Draws, Indices, to_device
+from carom.engine.query import Edit, Passing
+from carom.errors import CaromError
+from carom.sites.site import Site
+from carom.sites.survey import Survey
+from carom.syntax import argument
+
+
+@dataclass(frozen=True)
+class _Store:
+    """The partners' features. All images share them, so memory does not grow with the batch."""
+
+    features: dict[Site, Tensor]
+    channels: dict[Site, tuple[int, ...]]
+    """The shape of one number for each channel."""
+
+
+@register
+@dataclass(frozen=True)
+class CFM(Estimator):
+    """With chance p at each linear layer and small convolution: F ← (1 − a)F + aC, with C from a clean partner."""
+
+    paper = "Byun et al. 2023, arXiv 2305.14846"
+    stage = INSIDE + 1  # After any part with an objective, to see where the pass will stop.
+    needs_partners = True
+    p: float = argument(0.1, "chance of mixing at a layer", high=1)
+    high: float = argument(0.75, "largest a, which is drawn for each channel", high=1)
+    partners: int = argument(8, "clean images whose features are stored", low=1, high=64)
+
+    def sites(self, survey: Survey) -> list[Site]:
+        return list(_mixing_sites(survey))
+
+    def prepare(self, clean: Tensor, context: Context) -> _Store:
+        assert context.partners is not None
+        channels = _mixing_sites(context.survey)
+        pool = context.partners.images
+        # The pool is sorted by class, so even spacing spreads the partners over the classes.
+        images = pool[np.linspace(0, len(pool) - 1, min(self.partners, len(pool))).round().astype(np.int64)]
+        theirs = replace(context.take(np.arange(len(images)) % len(clean)), draws=Draws.of(images, 0).at(self.name))
+        features = theirs.features(images, *(site.name for site in channels))
+        return _Store({site: features[site.name] for site in channels}, channels)
+
+    def estimate(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
+        store = context.prepared(self)
+        _check_reached(list(store.features), context)
+        # Drawn on the host, so that a layer at which no row mixes costs nothing.
+        draws = replace(context.draws.at(self.name), device=torch.device("cpu"))
+        chosen = draws.coin("mix", self.p, (len(store.features),)).numpy().T
+        edits = [
+            Edit(site, partial(self._mix, store, rows) if rows.any() else None)
+            for site, rows in zip(store.features, chosen, strict=True)
+        ]
+        return self.base.estimate(x, state, context.editing(*edits))
+
+    def _mix(self, store: _Store, chosen: Indices, values: Tensor, passing: Passing) -> Tensor:
+        rows = np.flatnonzero(passing.of(chosen))
+        if not len(rows):
+            return values
+        draws = passing.draws.take(rows)
+        stored = store.features[passing.site]
+        shares = draws.uniform("share", store.channels[passing.site], 0, self.high)
+        mixed_in = shares * stored[draws.integers("partner", len(stored))]
+        index = to_device(rows, values.device)
+        kept = shares.new_ones(len(values), *shares.shape[1:]).index_copy_(0, index, 1 - shares)
+        return (values * kept).index_put_((index,), mixed_in, accumulate=True)
+
+
+def _mixing_sites(survey: Survey) -> dict[Site, tuple[int, ...]]:
+    """Each linear layer, and each convolution at most a quarter as wide as the image, with its channels' shape."""
+    found = {}
+    for member in range(survey.members):
+        sites = survey.of(member)
+        image_width = max((site.shape[-1] for site in sites if issubclass(site.kind, nn.Conv2d)), default=0)
+        for site in sites:
+            if site.point != "output":
+                continue
+            if issubclass(site.kind, nn.Linear):
+                found[site] = _along(site, -1)
+            elif issubclass(site.kind, nn.Conv2d) and 4 * site.shape[-1] <= image_width:
+                found[site] = _along(site, -3)
+    if not found:
+        raise CaromError(
+            "CFM mixes at linear layers and at convolutions a quarter as wide as the image or less, and carom can see "
+            "none in this model. Use another surrogate, or leave CFM out."
+        )
+    return found
+
+
+def _along(site: Site, axis: int) -> tuple[int, ...]:
+    shape = [1] * len(site.shape)
+    shape[axis] = site.shape[axis]
+    return tuple(shape)
+
+
+def _check_reached(sites: list[Site], context: Context) -> None:
+    if context.query.logits:
+        return
+    ends = [end for layer in context.query.keep for end in context.sites(layer)]
+    if not any(site.member == end.member and site.depth <= end.depth for site in sites for end in ends):
+        raise CaromError(
+            f"Each pass stops at {ends[-1].name}, before the first layer at which CFM mixes, {sites[0].name}. "
+            "Choose a later layer, or leave CFM out."
+        )
