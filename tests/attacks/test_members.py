@@ -199,6 +199,16 @@ def test_the_shared_guarantees(name, around, norm, targeted, monkeypatch):
     assert ((craft([2, 0]).images - crafted.images[[2, 0]]).abs() > 1e-7).double().mean() < 0.005
 
 
+@pytest.mark.parametrize("name", ["SVRE(rounds=1)-FIA(n=1)", "CWA-CFM(p=0.5)", "GRA(n=1)-Ghost-CFM(p=0.5)"])
+def test_they_combine_with_parts_inside_the_members(name):
+    attack = carom.attack(name, steps=2)
+
+    def craft(rows):
+        return attack(MEMBERS, X[rows], Y[rows], partners=carom.Partners(X, Y))
+
+    assert_same(craft([1]), craft([0, 1, 2])[1:2])
+
+
 @pytest.mark.parametrize(
     ("name", "model", "message"),
     [
@@ -206,8 +216,9 @@ def test_the_shared_guarantees(name, around, norm, targeted, monkeypatch):
         ("CWA", MODEL, "several surrogates"),
         ("CWA", carom.Ensemble(MEMBERS, [1, 1, 0]), "weight 0"),
         ("SVRE-CWA", MEMBERS, "Keep one"),
-        ("CFM-FIA(n=1,layer=2)", MODEL, "before the first layer at which CFM mixes"),
-        ("CFM", nn.Sequential(nn.Conv2d(3, 10, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()), "can see none"),
+        ("L2T-FIA", MODEL, "would not line up"),
+        ("CFM-FIA(n=1,layer=2)", MODEL, "before all that CFM would"),
+        ("CFM", nn.Sequential(nn.Conv2d(3, 10, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()), "finds none"),
     ],
 )
 def test_what_cannot_work_is_refused(name, model, message):

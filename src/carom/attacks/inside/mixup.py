@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from carom.attacks.context import Context
-from carom.attacks.estimators.base import Estimator, State
-from carom.attacks.part import INSIDE, register
+from carom.attacks.estimators.base import State
+from carom.attacks.inside.editing import Editor
+from carom.attacks.part import register
 from carom.draws import Draws, Indices, to_device
 from carom.engine.query import Edit, Passing
-from carom.errors import CaromError
 from carom.sites.site import Site
 from carom.sites.survey import Survey
 from carom.syntax import argument
@@ -29,18 +29,19 @@ class _Store:
 
 @register
 @dataclass(frozen=True)
-class CFM(Estimator):
+class CFM(Editor):
     """With chance p at each linear layer and small convolution: F ← (1 − a)F + aC, with C from a clean partner."""
 
     paper = "Byun et al. 2023, arXiv 2305.14846"
-    stage = INSIDE + 1  # After any part with an objective, to see where the pass will stop.
+    needs = "a linear layer, or a convolution at most a quarter as wide as the image"
     needs_partners = True
     p: float = argument(0.1, "chance of mixing at a layer", high=1)
     high: float = argument(0.75, "largest a, which is drawn for each channel", high=1)
     partners: int = argument(8, "clean images whose features are stored", low=1, high=64)
 
-    def sites(self, survey: Survey) -> list[Site]:
-        return list(_mixing_sites(survey))
+    def edits_in(self, survey: Survey, member: int) -> list[Edit]:
+        """Only the places. `estimate` says what happens at each."""
+        return [Edit(site) for site in _mixing_sites(survey) if site.member == member]
 
     def prepare(self, clean: Tensor, context: Context) -> _Store:
         assert context.partners is not None
@@ -54,7 +55,6 @@ class CFM(Estimator):
 
     def estimate(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         store = context.prepared(self)
-        _check_reached(list(store.features), context)
         # Drawn on the host, so that a layer at which no row mixes costs nothing.
         draws = replace(context.draws.at(self.name), device=torch.device("cpu"))
         chosen = draws.coin("mix", self.p, (len(store.features),)).numpy().T
@@ -62,7 +62,7 @@ class CFM(Estimator):
             Edit(site, partial(self._mix, store, rows) if rows.any() else None)
             for site, rows in zip(store.features, chosen, strict=True)
         ]
-        return self.base.estimate(x, state, context.editing(*edits))
+        return self.base.estimate(x, state, self.editing(context, edits))
 
     def _mix(self, store: _Store, chosen: Indices, values: Tensor, passing: Passing) -> Tensor:
         rows = np.flatnonzero(passing.of(chosen))
@@ -90,11 +90,6 @@ def _mixing_sites(survey: Survey) -> dict[Site, tuple[int, ...]]:
                 found[site] = _along(site, -1)
             elif issubclass(site.kind, nn.Conv2d) and 4 * site.shape[-1] <= image_width:
                 found[site] = _along(site, -3)
-    if not found:
-        raise CaromError(
-            "CFM mixes at linear layers and at convolutions a quarter as wide as the image or less, and carom can see "
-            "none in this model. Use another surrogate, or leave CFM out."
-        )
     return found
 
 
@@ -102,14 +97,3 @@ def _along(site: Site, axis: int) -> tuple[int, ...]:
     shape = [1] * len(site.shape)
     shape[axis] = site.shape[axis]
     return tuple(shape)
-
-
-def _check_reached(sites: list[Site], context: Context) -> None:
-    if context.query.logits:
-        return
-    ends = [end for layer in context.query.keep for end in context.sites(layer)]
-    if not any(site.member == end.member and site.depth <= end.depth for site in sites for end in ends):
-        raise CaromError(
-            f"Each pass stops at {ends[-1].name}, before the first layer at which CFM mixes, {sites[0].name}. "
-            "Choose a later layer, or leave CFM out."
-        )
