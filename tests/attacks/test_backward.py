@@ -132,3 +132,12 @@ def test_soften_takes_activations_with_no_rows_or_no_axes():
 
 def test_stored_recipes_that_name_smooth_keep_their_meaning():
     assert carom.attack("Smooth(width=0.3)") == carom.attack([Soften(0.3, limit=None, only_relu=True)])
+
+
+def test_sgm_warns_where_each_stage_has_only_the_block_that_it_spares():
+    torch.manual_seed(0)
+    model = timm.create_model("test_resnet", num_classes=10, zero_init_last=False).eval().double()
+    images = tiny.images(2).double()
+    with pytest.warns(UserWarning, match=r"Use SGM\(first=true\)"):
+        adversarial = carom.attack("SGM", steps=1)(model, images, [0, 1])
+    assert torch.equal(adversarial, carom.attack("MI", steps=1)(model, images, [0, 1]))

@@ -47,6 +47,7 @@ def sites_of(make):
     ("make", "layer", "name", "shape"),
     [
         (resnet, "40%", "layer2", (128, 4, 4)),
+        (resnet, "50%", "layer3.0", (256, 2, 2)),
         (resnet, "70%", "layer3", (256, 2, 2)),
         (resnet, "layer1.0.relu#2", "layer1.0.relu#2", (64, 8, 8)),
         (tiny.cnn, "0%", "2", (8, 32, 32)),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from carom.draws import lending
-from carom.engine.query import INPUT, REHEARSING, Batch, Edit, Passing, Query, Reading, take
+from carom.engine.query import INPUT, REHEARSING, Batch, Edit, Passing, Query, Reading, along_rows, take
 from carom.engine.surrogate import Surrogate
 from carom.engine.unmasking import unmasked
 from carom.errors import CaromError
@@ -51,10 +51,6 @@ class _OnTheWayBack(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return ctx.function(gradient), None
-
-
-def _per_row(numbers: Tensor, like: Tensor) -> Tensor:
-    return numbers.view(-1, *[1] * (like.dim() - 1))
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
@@ -170,7 +166,9 @@ class _Evaluation:
         self.scale.factors = size / lift
 
         starts = [live for live, _ in slopes if live.requires_grad]
-        seeds = [(slope / _per_row(size, slope) * lift).to(live.dtype) for live, slope in slopes if live.requires_grad]
+        seeds = [
+            (slope / along_rows(size, slope) * lift).to(live.dtype) for live, slope in slopes if live.requires_grad
+        ]
         # The value itself leads into the model only if the loss took a feature from a hook of its own.
         return [value, *starts], [(lift / size).to(value.dtype), *seeds]
 
@@ -206,8 +204,8 @@ class _Scale:
     factors: Tensor
 
     def undo(self, gradient: Tensor) -> Tensor:
-        return gradient.to(self.factors.dtype).contiguous() * _per_row(self.factors, gradient)
+        return gradient.to(self.factors.dtype).contiguous() * along_rows(self.factors, gradient)
 
     def undone_for(self, edit: Callable[[Tensor, Passing], Tensor], passing: Passing, gradient: Tensor) -> Tensor:
         """An edit sees the true gradient."""
-        return (edit(self.undo(gradient), passing) / _per_row(self.factors, gradient)).to(gradient.dtype)
+        return (edit(self.undo(gradient), passing) / along_rows(self.factors, gradient)).to(gradient.dtype)

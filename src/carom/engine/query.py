@@ -35,6 +35,11 @@ def take(values: Any, rows: Indices) -> Any:
     return values
 
 
+def along_rows(numbers: Tensor, like: Tensor) -> Tensor:
+    """One number for each row, shaped to scale `like`."""
+    return numbers.view(-1, *[1] * (like.dim() - 1))
+
+
 @dataclass(frozen=True)
 class Bound(Generic[T]):
     """A function that a part gave for the rows of its x, and which of those rows each present row stems from.

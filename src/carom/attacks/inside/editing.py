@@ -52,13 +52,3 @@ class Editor(Estimator):
 
     def estimate(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         return self.base.estimate(x, state, self.editing(context, self.edits(context.survey)))
-
-
-def per_row(numbers: Tensor, like: Tensor) -> Tensor:
-    """One number for each row, shaped to scale `like`."""
-    return numbers.view(-1, *[1] * (like.dim() - 1))
-
-
-def with_rows(axis: int) -> int:
-    """An axis of one image's values, as an axis of a tensor with a row for each image."""
-    return axis if axis < 0 else axis + 1

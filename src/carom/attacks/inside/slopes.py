@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from carom.attacks.context import Context
-from carom.attacks.inside.editing import Editor, per_row
+from carom.attacks.inside.editing import Editor
 from carom.attacks.part import register
-from carom.engine.query import Edit, Passing
+from carom.engine.query import Edit, Passing, along_rows
 from carom.errors import CaromError
 from carom.sites.operations import Operation
 from carom.sites.site import Site
@@ -67,8 +67,9 @@ class _Slopes(Editor):
         return list(relus[-1:]) if not later and self.layer.endswith("%") else later
 
     def prepare(self, clean: Tensor, context: Context) -> None:
-        for other in sorted({"BPA", "LinBP", "Soften"} & context.set_ups.keys()):
-            raise CaromError(f"{self.name} and {other} both set the slope of the ReLUs. Keep one.")
+        rivals = [name for name in ("BPA", "LinBP", "Soften") if name in context.set_ups]
+        if rivals:
+            raise CaromError(f"{self.name} and {rivals[0]} both set the slope of the ReLUs. Keep one.")
 
 
 @register
@@ -172,7 +173,7 @@ def _enter(values: Tensor, passing: Passing) -> Tensor:
         if norms.measuring or site not in norms.ordinary:
             return gradient
         length = _length(gradient)
-        return gradient * per_row(norms.ordinary[site] / length.where(length > 0, 1), gradient)
+        return gradient * along_rows(norms.ordinary[site] / length.where(length > 0, 1), gradient)
 
     if not values.requires_grad:
         return values

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from carom.attacks.context import Context
 from carom.attacks.estimators.base import State
-from carom.attacks.inside.editing import Editor, per_row, with_rows
+from carom.attacks.inside.editing import Editor
 from carom.attacks.inside.patches import as_pixels
 from carom.attacks.part import register
 from carom.draws import to_device
-from carom.engine.query import REHEARSING, Edit, Passing
+from carom.engine.query import REHEARSING, Edit, Passing, along_rows
 from carom.errors import CaromError
 from carom.sites.site import Site
 from carom.sites.structure import Block, Residual
@@ -51,11 +51,16 @@ Weaken = Callable[[Tensor, Tensor], Tensor]
 """Multiplies a gradient's extremes by a factor for each row."""
 
 
+def _with_rows(axis: int) -> int:
+    """An axis of one image's values, as an axis of a tensor with a row for each image."""
+    return axis if axis < 0 else axis + 1
+
+
 def _marks(values: Tensor, axis: int, extremes: Sequence[Tensor], factors: Tensor) -> Tensor:
     """Ones shaped like `values`, multiplied by each row's factor at each of these indices along the axis."""
     marks = torch.ones_like(values)
     for index in extremes:
-        marks.scatter_(axis, index, marks.gather(axis, index) * per_row(factors, index))
+        marks.scatter_(axis, index, marks.gather(axis, index) * along_rows(factors, index))
     return marks
 
 
@@ -71,11 +76,11 @@ def _weaken_lines(gradient: Tensor, factors: Tensor) -> Tensor:
 
 def _weaken_tokens(channel_axis: int, gradient: Tensor, factors: Tensor) -> Tensor:
     """The largest and the smallest entry of each channel."""
-    channels_last = gradient.movedim(with_rows(channel_axis), -1)
+    channels_last = gradient.movedim(_with_rows(channel_axis), -1)
     tokens = channels_last.reshape(len(gradient), -1, channels_last.shape[-1])
     extremes = [tokens.max(1, keepdim=True).indices, tokens.min(1, keepdim=True).indices]
     weakened = _marks(tokens, 1, extremes, factors).mul_(tokens)
-    return weakened.reshape(channels_last.shape).movedim(-1, with_rows(channel_axis))
+    return weakened.reshape(channels_last.shape).movedim(-1, _with_rows(channel_axis))
 
 
 class _Place(NamedTuple):
@@ -171,7 +176,7 @@ class ATT(_OnBlocks):
         end = self._scored(context.survey)
         layer = end.output.name
         reading = context.read(clean, lambda reading: reading.logits.sum(1), keep=layer, wrt=layer)
-        scores = _as_grid((reading.features[layer] * reading.gradient).sum(with_rows(end.channel_axis)), clean)
+        scores = _as_grid((reading.features[layer] * reading.gradient).sum(_with_rows(end.channel_axis)), clean)
         scores = scores - scores.amin((1, 2), keepdim=True)
         return 0.4 + 0.4 * scores / scores.amax((1, 2), keepdim=True).clamp_min(torch.finfo(scores.dtype).tiny)
 
@@ -269,7 +274,7 @@ class _Traces:
         """A row that skipped a site keeps its value there."""
         after = dict(self.before)
         for site, total in self._totals.items():
-            counts = per_row(self._counts[site], total)
+            counts = along_rows(self._counts[site], total)
             after[site] = torch.where(counts > 0, total / counts, self.before.get(site, 0))
         return after
 
