@@ -125,3 +125,8 @@ def test_reads_and_edits_on_the_tuned_path_equal_plain_hooks(make, names, hooked
     assert close(reading.features[names[0]], kept[0], 1e-4)
     assert close(reading.gradients[names[0]], at_layer, 0.02)
     assert close(reading.gradients["input"], at_input, 0.02)
+
+
+def test_each_convolution_is_paired_with_the_batch_norm_that_reads_it():
+    (structure,) = sites_of(tiny.cnn).structures
+    assert [(product.name, norm.name) for product, norm in structure.norms] == [("0", "1"), ("3", "4")]

@@ -1,5 +1,6 @@
 """A network's ReLUs, pools, residual branches and transformer blocks, read from the autograd graph of one pass."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -75,6 +76,8 @@ class Structure:
     pools: tuple[Step, ...]
     residuals: tuple[Residual, ...]
     blocks: tuple[Block, ...]
+    norms: tuple[tuple[Site, Site], ...]
+    """A product that only a batch norm reads, and that norm's result."""
 
 
 def inputs_of(node: Any) -> list[Any]:
@@ -178,6 +181,15 @@ class _Reader:
                     covered |= self.past(output)
         return tuple(entries)
 
+    def norms(self) -> tuple[tuple[Site, Site], ...]:
+        readers = Counter(source for node in self.graph.bit if node is not None for source in inputs_of(node))
+        results: dict[Any, Site] = {}
+        for site, seen in self.seen.items():
+            if site.point in ("input", "output") and "BatchNorm" in seen.node.name() and inputs_of(seen.node):
+                results.setdefault(inputs_of(seen.node)[0], site)
+        nodes = {product.site: self.seen[product.site].node for product in self.products}
+        return tuple((site, results[node]) for site, node in nodes.items() if node in results and readers[node] == 1)
+
     def blocks(self) -> tuple[Block, ...]:
         weights = []
         earlier = 0
@@ -219,4 +231,4 @@ def _channel_axis(end: Site, last: Product) -> int:
 
 def structure_of(sightings: Sequence[Seen]) -> Structure:
     reader = _Reader(sightings)
-    return Structure(reader.relus, reader.steps("pool"), tuple(reader.insides), reader.blocks())
+    return Structure(reader.relus, reader.steps("pool"), tuple(reader.insides), reader.blocks(), reader.norms())
