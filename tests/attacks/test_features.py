@@ -203,6 +203,14 @@ def test_members_may_be_skipped(part):
     assert_same(first_only.images, craft(part).images)
 
 
+@pytest.mark.parametrize("defence", ["bit-red", "rp(samples=1)"])
+def test_a_defended_surrogate_is_attacked(defence):
+    model = carom.defend(defence, MODEL)
+    for part in ("BFA(n=1)", "ILPD"):
+        adversarial = craft(part, model).images
+        assert F.cross_entropy(model(adversarial), Y) > F.cross_entropy(model(X), Y), part
+
+
 def test_the_members_weights_count_without_labels():
     other = tiny.other_cnn().double()
     expected = raised(lambda x: -(0.9 * BELOW(x).flatten(1).std(1) + 0.1 * other[:3](x).flatten(1).std(1)).sum(), 0)

@@ -15,6 +15,7 @@ from carom.engine.query import INPUT, REHEARSING, Batch, Edit, Passing, Query, R
 from carom.engine.surrogate import Surrogate
 from carom.engine.unmasking import unmasked
 from carom.errors import CaromError
+from carom.models.ensemble import is_defended
 from carom.sites.site import Site
 from carom.sites.taps import Reached, Visit, visiting
 
@@ -29,8 +30,17 @@ def evaluate(surrogate: Surrogate, batch: Batch, query: Query) -> Reading:
         twice = np.zeros(2, dtype=np.int64)
         reading = evaluate(surrogate, batch.take(twice), query.take(twice))
         return Reading(**{name: take(value, twice[:1]) for name, value in vars(reading).items()})
-    with surrogate.one_pass(), torch.set_grad_enabled(bool(query.wrt) or surrogate.habits.needs_autograd):
-        return _Evaluation(surrogate, batch, query).run()
+    from_the_input = _needs_whole_graph(surrogate, query)
+    with surrogate.one_pass(), torch.set_grad_enabled(bool(query.wrt) or from_the_input):
+        return _Evaluation(surrogate, batch, query, from_the_input).run()
+
+
+def _needs_whole_graph(surrogate: Surrogate, query: Query) -> bool:
+    if INPUT in query.wrt or surrogate.habits.needs_autograd:
+        return True
+    # Without one a defence acts as a victim: it keeps no graph, and may show the taps several draws of each image.
+    uses_taps = bool(query.keep or query.wrt or query.edits)
+    return uses_taps and any(map(is_defended, surrogate.model.modules()))
 
 
 def sites_of(surrogate: Surrogate, layer: str) -> tuple[Site, ...]:
@@ -64,12 +74,12 @@ class _Evaluation:
     back. `scale` turns any gradient inside the model into the true one again.
     """
 
-    def __init__(self, surrogate: Surrogate, batch: Batch, query: Query) -> None:
+    def __init__(self, surrogate: Surrogate, batch: Batch, query: Query, from_the_input: bool) -> None:
         self.surrogate = surrogate
         self.batch = batch
         self.query = query
         self.dtype = batch.inputs.dtype
-        self.inputs = batch.inputs.detach().requires_grad_(INPUT in query.wrt or surrogate.habits.needs_autograd)
+        self.inputs = batch.inputs.detach().requires_grad_(from_the_input)
         self.sites = {layer: sites_of(surrogate, layer) for layer in (*query.keep, *query.wrt) if layer != INPUT}
         self.live: dict[Site, Tensor] = {}
         """The features at those sites, as nodes of the model's graph."""
