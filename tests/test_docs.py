@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import subprocess
 from pathlib import Path
@@ -79,3 +80,9 @@ def test_the_methods_page_has_every_part_as_it_is():
     page, catalogue = (ROOT / "docs/methods.md").read_text(), json.loads(STORED.read_bytes())
     assert with_tables(page, catalogue) == page, "run python -m carom.cli.catalogue"
     assert all(f"\n## {section}\n\n|" in page for section in catalogue if section != "Defences")
+
+
+def test_the_reference_page_has_every_public_name_as_it_is():
+    page = runpy.run_path(str(ROOT / "docs/make_reference.py"))["page"]()
+    assert (ROOT / "docs/reference.md").read_text() == page, "run python docs/make_reference.py"
+    assert all(f"## {name}\n" in page or f"`carom.{name}" in page for name in carom.__all__)

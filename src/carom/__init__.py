@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from carom.attacks.estimators.base import Estimator as Estimator
     from carom.attacks.losses import Loss as Loss
     from carom.attacks.names import register as register
+    from carom.attacks.part import Part as Part
     from carom.attacks.partners import Partners as Partners
     from carom.attacks.rules.base import Move as Move
     from carom.attacks.rules.base import Update as Update
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from carom.attacks.views.base import Copies as Copies
     from carom.attacks.views.base import View as View
     from carom.defences.registry import defend as defend
+    from carom.draws import Draws as Draws
     from carom.engine.outline import layers as layers
     from carom.engine.query import Edit as Edit
     from carom.engine.query import Passing as Passing
@@ -45,6 +47,8 @@ _HOMES = {
     "attack": "carom.attacks.attack",
     "Partners": "carom.attacks.partners",
     "register": "carom.attacks.names",
+    "Part": "carom.attacks.part",
+    "Draws": "carom.draws",
     "View": "carom.attacks.views.base",
     "Copies": "carom.attacks.views.base",
     "Estimator": "carom.attacks.estimators.base",
