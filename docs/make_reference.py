@@ -10,8 +10,9 @@ PAGE = Path(__file__).with_name("reference.md")
 _SOURCE = Path(carom.__file__).parents[1]
 _OPENING = """# Reference
 
-Every public name, as `carom.NAME`. `python docs/make_reference.py` writes this page from the source. The built-in parts, such as
-`carom.parts.NGI`, are listed with their arguments under [methods](methods.md). `carom.CaromError` is the `ValueError` that bad input raises.
+Every public name, as `carom.NAME`. `python docs/make_reference.py` writes this page from the source.
+The built-in parts, such as `carom.parts.NGI`, are listed with their arguments under [methods](methods.md).
+`carom.CaromError` is the `ValueError` that bad input raises.
 """
 
 

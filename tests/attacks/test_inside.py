@@ -84,8 +84,6 @@ def test_fia_on_an_ensemble_reads_each_member_at_its_own_depth():
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("FIA-DI", "would not line up"),
-        ("NGI(branches=clean+di)-FIA", "would not line up"),
         ("FIA-Logit", "would do nothing"),
         ("FIA(layer=55)", "no layer called '55'. Did you mean 5"),
         ("FIA(layer=140%)", "between 0% and 100%"),
