@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from carom.runs.run import run as run
     from carom.sites.site import Site as Site
     from carom.sites.survey import Survey as Survey
+    from carom.studies.export import export as export
     from carom.studies.study import study as study
 
 # Resolved on first use, so that `carom --help` does not wait for torch.
@@ -72,6 +73,7 @@ _HOMES = {
     "run": "carom.runs.run",
     "evaluate": "carom.runs.run",
     "evaluate_images": "carom.runs.run",
+    "export": "carom.studies.export",
     "study": "carom.studies.study",
     "to_latex": "carom.report.paper",
     "plot": "carom.report.paper",

@@ -3,9 +3,8 @@ import tomllib
 import pytest
 
 from carom import CaromError
-from carom.studies.file import read_study, validate
+from carom.studies.file import read_study
 from carom.studies.plan import plan_study
-from carom.studies.schema import StudyFile
 
 PAPER = """
 surrogates = ["A", {name = "Both", members = ["A", "B"], weights = [2, 1]}]
@@ -22,12 +21,12 @@ MI = [100, 40.5, 13, nan, 7, 1]
 
 
 def plan(text, **options):
-    return plan_study(validate(StudyFile, {"surrogates": "s", "victims": "v"} | tomllib.loads(text), "it"), **options)
+    return plan_study(read_study({"surrogates": "s", "victims": "v"} | tomllib.loads(text)), **options)
 
 
 def attacks(planned):
     recipes = {folder: recipe for runs in planned.runs.values() for folder, recipe in runs.items()}
-    return {cell.attack: recipes[cell.folder].attack for cell in planned.index.cells}
+    return {cell.attack: recipes[cell.folder].variant.attack for cell in planned.index.cells}
 
 
 def test_sweeps_fill_names_and_settings_and_find_their_baselines():
@@ -47,6 +46,32 @@ def test_sweeps_fill_names_and_settings_and_find_their_baselines():
 def test_equal_gradients():
     made = attacks(plan('gradients = 60\nattacks = ["MI", "NGI-MI", "SI-MI", "Noise", {name = "I-FGSM", steps = 3}]'))
     assert [attack.cost for attack in made.values()] == [60, 60, 60, 0, 3]
+
+
+@pytest.mark.parametrize(
+    ("text", "levels"),
+    [
+        ("gradients = 50", [1.6, 4, 1]),
+        ("gradients = 50\nkeep_step = false", [16 / 50, 40 / 50, 1]),
+        ("gradients = 5", [16 / 5, 4, 1]),  # five steps of 1.6 would leave half of the budget unused
+    ],
+)
+def test_equal_gradients_keep_each_attacks_own_step(text, levels):
+    made = attacks(plan(f'{text}\nattacks = ["MI", "PGD", {{name = "NI", alpha = "1/255"}}]'))
+    assert [attack.alpha * 255 for attack in made.values()] == pytest.approx(levels)
+
+
+def test_a_protocol_gives_its_models_and_settings_to_other_attacks():
+    study = read_study({"protocol": "transferattack-targeted", "attacks": ["MI"], "models": {"PiT-B": "mine"}})
+    planned = plan_study(study)
+    ((key, runs),) = planned.runs.items()
+    ((variant, _),) = runs.values()
+    assert key.specs == ("torchvision:resnet50.IMAGENET1K_V2",)
+    assert [victim.specs[0] for victim in planned.index.victims][5:7] == ["mine", "visformer_small.in1k"]
+    assert (variant.settings.size, variant.settings.resize, variant.settings.target) == ((224, 224), "bicubic", "data")
+    assert (variant.attack.eps, variant.attack.steps, variant.attack.alpha) == (16 / 255, 300, 2 / 255)
+    stand_ins = plan_study(read_study("transferattack"), stand_ins=True).index
+    assert (stand_ins.surrogates[0].name, stand_ins.left_out) == ("resnet50.a1_in1k", ["PiT-B", "Visformer-S"])
 
 
 def test_entries_with_the_same_settings_share_a_folder():
@@ -91,6 +116,16 @@ def test_a_replacement_wins_over_a_stand_in():
         ('attacks = "NGI(k={k})"', "no values"),
         ('attacks = ["MI", {name = "MI", steps = 3}]', "both called MI"),
         ('attacks = {name = "NI", baseline = "MI"}', "not in the study"),
+        ('attacks = {name = "MI", images = "x"}', "one of name, function and images"),
+        ('attacks = {images = "x", steps = 3}', "would change nothing"),
+        ('attacks = {images = "x", surrogate = "t"}', "is not in the study"),
+        ('attacks = {images = "x"}\nsurrogates = ["s", "t"]', "say which one"),
+        ('attacks = {function = "craft"}', "file.py:craft"),
+        ('attacks = {function = "math:sqrt"}', "cannot be called"),
+        ('attacks = "MI"\nprotocol = "transferatack"', "Did you mean transferattack"),
+        ('attacks = "MI"\nscore_steps = [0]', "from 1 up"),
+        ('attacks = "MI"\nscore_steps = "all"\nsteps = 300', "limit is 100"),
+        ('attacks = "MI"\nmask = "lost.png"', "no mask file"),
         ('attacks = "MI"\npaper.s.MI = [1, 2]', "one figure for each"),
         ('attacks = "MI"\npaper.s.NI = [1]', "not in the study"),
         (f'attacks = "MI"\nseeds = {list(range(200))}\nsweep.steps = {list(range(1, 200))}', "limit is 10,000"),

@@ -18,7 +18,7 @@ from carom.studies.study import study
 ROOT = Path(__file__).parents[2]
 PAPER = ROOT.parent / "shared/papers/ngi.txt"
 FINDINGS = [name for name in shipped.names() if name.startswith("findings-")]
-PAPERS = [name for name in shipped.names() if name not in FINDINGS]
+PAPERS = [name for name in shipped.names() if name.startswith(("ngi-", "lff-"))]
 STAND_INS = {
     "resnet18.a1_in1k",
     "resnet50.a1_in1k",

@@ -1,7 +1,7 @@
 """The commands. Each reads its options, calls one function, and prints the result."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -65,6 +65,10 @@ def run(
     std: o.Std = None,
     limit: o.Limit = None,
     size: Annotated[str | None, o.option("N or HxW pixels. By default the surrogate's.", o.DATA, metavar="N")] = None,
+    resize: Annotated[
+        Literal["bilinear", "bicubic", "lanczos", "nearest"],
+        o.option("The filter that brings images to that size.", o.DATA),
+    ] = "bilinear",
     labels: o.Labels = None,
     label_base: o.LabelBase = None,
     pixel_max: o.PixelMax = None,
@@ -79,6 +83,10 @@ def run(
     loss: Annotated[str | None, o.option("ce, logit, po-trip or rce.", o.ATTACK)] = None,
     targeted: o.Targeted = False,
     target: o.Target = None,
+    mask: Annotated[Path | None, o.option("An image that is white where the attack may act.", o.ATTACK)] = None,
+    score_steps: Annotated[
+        str | None, o.option("Also score the images after these steps: 1,2,5 or all.", o.ATTACK, metavar="STEPS")
+    ] = None,
     seed: Annotated[int, o.option("Decides every random draw.", o.ATTACK)] = 0,
     precision: Annotated[Precision, o.option("Of crafting. Victims always get full.", o.MACHINE)] = "auto",
     batch_size: o.BatchSize = None,
@@ -101,6 +109,9 @@ def run(
             limit=limit,
             seed=seed,
             size=parse_size(size) if size else None,
+            resize=resize,
+            mask=mask,
+            score_steps=o.read("score-steps", score_steps, Literal["all"] | tuple[int, ...]),
             targeted=targeted,
             target=o.read_target(target),
             weights=o.read("weights", weights, tuple[float, ...]),
@@ -239,6 +250,20 @@ def report(
 
 
 app.command()(layers)
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run or a study.")],
+    out: Annotated[Path, typer.Option(help="A new or empty folder.")],
+    verbose: o.Verbose = False,
+) -> None:
+    """Copy the images and labels in the layout that TransferAttack's evaluator reads."""
+    from carom.studies.export import export
+
+    for path in export(folder, out):
+        output.say(str(path))
+    output.say("Give TransferAttack's main.py --eval --input_dir FOLDER --output_dir FOLDER/adversarial")
 
 
 @app.command("list")

@@ -177,19 +177,27 @@ def print_estimate(estimate: "Estimate") -> None:
 
 
 def _study_row(attack: str, seeds: list["Results"], specs: list[str]) -> list[str]:
+    from carom.store.frames import known_gradients
+
     first = seeds[0]
     if first.target is not None:
         attack += " (targeted)"
     flagged = max(len(run.flagged) for run in seeds)
     if flagged:
         attack += f" (no gradient for {flagged} of {first.n})"
+    if any(run.over_budget for run in seeds):
+        attack += " (over budget)"
+    gradients = known_gradients(first)
+    cost = "" if gradients is None else f"{gradients:g}"
     rms = 255 * fmean(run.distortion.rms for run in seeds)
     rates = [_percent(fmean(run.victims[spec].success for run in seeds)) + _mark(first.victims[spec]) for spec in specs]
     means = [run.transfer_mean for run in seeds if run.transfer_mean is not None]
-    return [attack, f"{first.gradients:g}", f"{rms:.1f}", *rates, _percent(fmean(means) if means else None)]
+    return [attack, cost, f"{rms:.1f}", *rates, _percent(fmean(means) if means else None)]
 
 
 def print_study(folder: "StudyFolder") -> None:
+    from carom.studies.schema import equal_cost_rule
+
     index = folder.index()
     cells = folder.results()
     rows: dict[str, dict[str, list[Results]]] = {}
@@ -201,8 +209,12 @@ def print_study(folder: "StudyFolder") -> None:
         table = _table(["Attack"], "Gradients", "RMS/255", *numbers, "Transfer")
         for attack, seeds in attacks.items():
             table.add_row(*_study_row(attack, seeds, specs))
-        say(f"\nSuccess % from {surrogate}: {seeds[0].n} images, mean of {len(seeds)} seed(s)", "bold")
+        fullest = max(attacks.values(), key=len)  # Ready-made images have one seed.
+        say(f"\nSuccess % from {surrogate}: {fullest[0].n} images, mean of {len(fullest)} seed(s)", "bold")
         say(table)
     for number, victim in zip(numbers, index.victims, strict=True):
         say(f"{number}: {victim.name}")
+    rule = equal_cost_rule(index.cells)
+    if rule:
+        say(rule)
     _print_footer([results for _, results in cells], folder.path)

@@ -25,7 +25,7 @@ class Resizing:
 
 def usual_resizings() -> Iterator[Resizing]:
     for name in _FILTERS:
-        yield Resizing(f"Pillow's {name} filter", partial(_pillow, name=name))
+        yield Resizing(f"Pillow's {name} filter", partial(with_pillow, name=name))
     for name in ("bilinear", "bicubic", "nearest", "area"):  # the first three are also OpenCV's
         yield Resizing(f"torch's {name} filter", partial(_torch, name=name))
         yield Resizing(f"torch's {name} filter, rounded down", partial(_torch, name=name, to_whole=torch.floor))
@@ -37,7 +37,8 @@ def usual_resizings() -> Iterator[Resizing]:
             )
 
 
-def _pillow(image: Tensor, size: Size, name: str) -> Tensor:
+def with_pillow(image: Tensor, size: Size, name: str) -> Tensor:
+    """Resize an 8-bit image with the filter of that name."""
     resized = to_pillow(image).resize((size[1], size[0]), Image.Resampling[name.upper()])
     return to_tensor(resized, None, len(image))
 

@@ -30,19 +30,13 @@ _LIBRARIES = ("torchvision", "timm")
 
 def locate(name: str, options: ModelOptions) -> Builder:
     """The factory is a function or a class that takes no arguments, or a module that is already built."""
-    place, _, attribute = name.rpartition(":")
+    place = name.rpartition(":")[0]
     if place.partition(".")[0] in _LIBRARIES and not place.endswith(".py") and not options.weights:
         raise CaromError(
             f"{name} would have random weights. Add (weights=FILE), or name it as in torchvision:resnet50."
         )
     state = read_state_dict(options.weights) if options.weights else None
-    module = import_code(place)
-    try:
-        factory: Any = reduce(getattr, attribute.split("."), module)
-    except AttributeError:
-        raise CaromError(f"{place} has no {attribute}.{suggest(attribute, dir(module))}") from None
-    if not callable(factory):
-        raise CaromError(f"{name} is a {type(factory).__name__}. Name a function that returns a torch.nn.Module.")
+    factory = import_callable(name, "returns a torch.nn.Module")
 
     def build() -> nn.Module:
         with _running(name, _folder(place)):
@@ -58,6 +52,19 @@ def locate(name: str, options: ModelOptions) -> Builder:
         return options.fill(model, state) if state else model
 
     return build
+
+
+def import_callable(name: str, purpose: str) -> Any:
+    """What `file.py:function` or `package.module:function` names. `purpose` says what it should do."""
+    place, _, attribute = name.rpartition(":")
+    module = import_code(place)
+    try:
+        found = reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        raise CaromError(f"{place} has no {attribute}.{suggest(attribute, dir(module))}") from None
+    if not callable(found):
+        raise CaromError(f"{name} is a {type(found).__name__}. Name a function that {purpose}.")
+    return found
 
 
 def import_code(place: str) -> ModuleType:

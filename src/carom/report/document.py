@@ -10,10 +10,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from carom.report import pictures, plotting
 from carom.report.exports import Table, to_csv, to_markdown
-from carom.report.findings import within
 from carom.report.latex import to_tabular
 from carom.report.plotting import Plot
 from carom.store.files import Scratch
+from carom.store.folder import within
 
 _TABLE_FORMATS = {"csv": to_csv, "md": to_markdown, "tex": to_tabular}
 _PLOT_FORMATS = ["png", "pdf"]

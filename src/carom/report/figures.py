@@ -26,6 +26,7 @@ _SUCCESS = "Success (%)"
 _INTERVALS = "Bars are 95% intervals over images."
 _SIDE_BY_SIDE = "Points at one value are set side by side."
 _MOST_CURVES = 14  # that colours and markers tell apart
+_MOST_LEVELS = 6
 _MOST_LINES = 200  # in a figure that has one for each row
 _APART = 1.2  # the ratio of two costs from which their points do not touch
 
@@ -54,6 +55,8 @@ def build_charts(findings: Findings, tables: Mapping[str, Table]) -> dict[str, C
         charts["gradients"] = cost
     for number, sweep in enumerate(_sweeps(findings), 1):
         charts[f"sweep-{number}"] = sweep
+    for number, steps in enumerate(_against_steps(findings), 1):
+        charts[f"steps-{number}"] = steps
     return charts
 
 
@@ -170,6 +173,48 @@ def _cost_dots(panels: Mapping[str, _CostPanel]) -> Plot:
     return plotting.dots(drawn, f"{TRANSFER_MEAN} (%)", "Gradients")
 
 
+def _panel_victims(findings: Findings, rows: Sequence[Row], with_white_boxes: bool) -> dict[str, Victims]:
+    """The victims of each panel, by its title: the transfer mean, and each victim alone."""
+    black_boxes = shared_transfer_victims(rows)
+    titles = {TRANSFER_MEAN: black_boxes} if len(black_boxes) > 1 else {}
+    for victim in findings.victims:
+        signs = {mark(row.score(victim)) for row in rows}
+        if with_white_boxes or not black_boxes or WHITE_BOX not in signs:
+            titles[findings.short_names[victim.name] + "".join(sorted(signs))] = [victim]
+    return titles
+
+
+def _against_steps(findings: Findings) -> Iterator[Chart]:
+    """A figure for each surrogate whose attacks were scored along the way."""
+    for surrogate, rows in findings.groups():
+        walks = [row for row in rows if len(row.results.score_steps) > 1]
+        if not walks or not findings.victims or not len(shared_images(rows)):
+            continue
+        for start in range(0, len(walks), _MOST_CURVES):
+            # An attack with no steps to show, such as Noise or another library's, is a level.
+            levels = [row for row in rows if row not in walks][:_MOST_LEVELS]
+            caption = "Each curve follows one run, so its points are not attacks that were planned for fewer steps. "
+            caption += f"Steps may differ in cost. {_INTERVALS}"
+            if levels:
+                caption += " A broken line is an attack that was scored only at its end."
+            draw = partial(_steps_plot, findings, walks[start : start + _MOST_CURVES], levels)
+            yield Chart(f"Success against steps, from {surrogate.name}", caption, draw)
+
+
+def _steps_plot(findings: Findings, walks: list[Row], levels: list[Row]) -> Plot:
+    images = shared_images(walks + levels)
+    along_the_way = {row.name: row.along_the_way() for row in walks}
+    panels = []
+    for title, victims in _panel_victims(findings, walks + levels, with_white_boxes=True).items():
+        sample = _Sample(images, victims)
+        panel = Panel(title, levels={row.name: sample.level(row) for row in levels})
+        for name, by_step in along_the_way.items():
+            panel.curves[name] = [sample.point(step, row) for step, row in by_step.items()]
+        panels.append(panel)
+    ticks = {float(step): str(step) for by_step in along_the_way.values() for step in by_step}
+    return plotting.curves(panels, XAxis("Steps", ticks), _SUCCESS)
+
+
 def _sweeps(findings: Findings) -> Iterator[Chart]:
     """A figure for each surrogate and swept key."""
     for group in findings.groups():
@@ -208,18 +253,10 @@ class _Sweep:
 
     def draw(self) -> Plot:
         axis, xs = self._budget_axis() if self.of_budget else self._axis()
-        panels = [self._panel(title, _Sample(self.images, victims), xs) for title, victims in self._titles().items()]
+        # A white box is near 100% and would flatten the rest, except against the budget.
+        titles = _panel_victims(self.findings, self.rows, with_white_boxes=self.of_budget)
+        panels = [self._panel(title, _Sample(self.images, victims), xs) for title, victims in titles.items()]
         return plotting.curves(panels, axis, _SUCCESS)
-
-    def _titles(self) -> dict[str, Victims]:
-        """The victims of each panel. A white box is near 100% and would flatten the rest, except against the budget."""
-        black_boxes = shared_transfer_victims(self.rows)
-        titles = {TRANSFER_MEAN: black_boxes} if len(black_boxes) > 1 else {}
-        for victim in self.findings.victims:
-            signs = {mark(row.score(victim)) for row in self.rows}
-            if self.of_budget or not black_boxes or WHITE_BOX not in signs:
-                titles[self.findings.short_names[victim.name] + "".join(sorted(signs))] = [victim]
-        return titles
 
     def _budget_axis(self) -> tuple[XAxis, dict[Row, float]]:
         """An attack that is not swept holds only at its own budget, so it too is a point."""

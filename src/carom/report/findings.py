@@ -10,7 +10,7 @@ from typing import NamedTuple
 from carom.errors import CaromError, suggest
 from carom.report.names import short_names
 from carom.report.rows import Row, Run, Victims
-from carom.store.folder import RunFolder
+from carom.store.folder import RunFolder, within
 from carom.store.frames import attack_name, surrogate_name
 from carom.store.schema import Results
 from carom.studies.folder import StudyFolder
@@ -73,13 +73,6 @@ def read_findings(folder: Reportable) -> Findings:
     raise CaromError(f"{path} has no run.json or study.json. Give the --out folder of carom run or carom study.")
 
 
-def within(root: Path, path: Path) -> Path:
-    """A folder may come from a stranger, so its names and links must not lead out of it."""
-    if not path.resolve().is_relative_to(root.resolve()):
-        raise CaromError(f"{path} leads outside {root}. Put the file itself there, and not a link to it.")
-    return path
-
-
 def _model(name: str, specs: list[str]) -> StudyModel:
     return StudyModel(name=name, role=name, specs=specs, stand_in=False)
 
@@ -121,7 +114,7 @@ def _read_study(study: StudyFolder) -> Findings:
         row.runs.append(Run(study.run(cell), results))
     rows = list(by_name.values())
 
-    notes = _study_notes(index, len(crafted), len(victims)) + _run_notes(rows)
+    notes = _study_notes(index, len(crafted), len(victims)) + _cost_notes(rows) + _run_notes(rows)
     title = index.title or study.path.resolve().name
     return Findings(study.path, title, index.description, index.surrogates, victims, rows, notes)
 
@@ -138,6 +131,16 @@ def _study_notes(index: StudyIndex, crafted: int, victims: int) -> list[str]:
     if index.left_out:
         notes.append(f"Left out for want of a stand-in: {', '.join(index.left_out)}.")
     return notes
+
+
+def _cost_notes(rows: list[Row]) -> list[str]:
+    """Another library's function cannot be held to a cost, so say where it went over."""
+    return [
+        f"{row.name} from {row.cell.surrogate} took {row.gradients:,.0f} gradients per image, where the study allows "
+        f"{row.cell.gradients:,}."
+        for row in rows
+        if row.gradients and row.cell.gradients and row.cell.keep_step is None and row.gradients > row.cell.gradients
+    ]
 
 
 def _run_notes(rows: list[Row]) -> list[str]:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from carom.data.images import read_image
 from carom.report.exports import Entry
-from carom.report.findings import Findings, within
+from carom.report.findings import Findings
 from carom.report.pictures import across_classes
 from carom.report.rows import Row, shared_images
+from carom.store.folder import within
 from carom.store.frames import mark
 from carom.store.schema import ABSTAINED, ImageRecord
 from carom.studies.schema import StudyModel

@@ -14,7 +14,9 @@ from carom.report.summary import summarise
 from carom.report.tables import build_tables
 from carom.report.wording import listing
 
-_EXPORTS = r"table|success|success-of-correct|differences|paper|attacks|models|tuning|heat-map|gradients|sweep-\d+"
+_EXPORTS = (
+    r"table|success|success-of-correct|differences|paper|attacks|models|tuning|heat-map|gradients|(sweep|steps)-\d+"
+)
 
 
 def write_report(folder: Reportable, grad_cam: Sequence[str] = ()) -> Path:

@@ -35,13 +35,13 @@ def to_latex(
 def plot(folder: Reportable, figure: str | None = None, *, names: Mapping[str, str] | None = None) -> Plot:
     """A matplotlib figure of a run or a study, sized for a two-column paper.
 
-    `figure` is a name from `exports/`. By default it is the first of `sweep-1`, `gradients` and `heat-map` that the
-    results have. `names` gives models short names of your own.
+    `figure` is a name from `exports/`. By default it is the first of `sweep-1`, `steps-1`, `gradients` and `heat-map`
+    that the results have. `names` gives models short names of your own.
     """
     findings = _read(folder, names)
     charts = build_charts(findings, build_tables(findings))
     if figure is None:
-        figure = next((name for name in ("sweep-1", "gradients") if name in charts), "heat-map")
+        figure = next((name for name in ("sweep-1", "steps-1", "gradients") if name in charts), "heat-map")
     return _pick(charts, figure, "figure").draw()
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from carom.statistics import mean_and_deviation, mean_of_known, p_over_seeds, paired_difference, wilson
-from carom.store.folder import RunFolder
+from carom.store.folder import RunFolder, within
 from carom.store.frames import known_gradients, known_seconds
 from carom.store.schema import Distortion, Results, VictimResult
 from carom.store.summary import transfer_victims
@@ -109,6 +109,15 @@ class Row:
             ssim=mean_of_known(seed.ssim for seed in seeds),
         )
 
+    def along_the_way(self) -> dict[int, "Row"]:
+        """The row as it stood after each step that was scored."""
+        rows: dict[int, Row] = {}
+        for run in self.runs:
+            for step, folder in run.folder.along_the_way(run.results).items():
+                within(run.folder.path, folder.path)
+                rows.setdefault(step, Row(self.cell, self.victims)).runs.append(Run(folder, folder.results()))
+        return rows
+
     def score(self, victim: StudyModel) -> VictimResult:
         """At the first seed."""
         return self.results.victims[victim.specs[0]]
@@ -192,9 +201,11 @@ def shared_transfer_victims(rows: Sequence[Row]) -> Victims:
 
 
 def rivals(rows: Iterable[Row]) -> list[list[Row]]:
-    """The rows of one surrogate, in sets that can be ranked: those that kept to one budget, goal and image size."""
+    """The rows of one surrogate, in sets that can be ranked: those that kept to one budget, mask, goal and size."""
     sets: dict[tuple[object, ...], list[Row]] = {}
     for row in rows:
         if not row.over_budget:
-            sets.setdefault((row.budget, row.results.target, row.results.size), []).append(row)
+            results = row.results
+            mask = results.mask.digest if results.mask else None
+            sets.setdefault((row.budget, mask, results.target, results.size), []).append(row)
     return list(sets.values())

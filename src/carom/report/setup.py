@@ -8,7 +8,7 @@ from carom.report.rows import Row
 from carom.report.tables import number
 from carom.store.schema import ModelInfo, Results
 from carom.studies import shipped
-from carom.studies.schema import StudyModel
+from carom.studies.schema import StudyModel, equal_cost_rule
 
 _DIGITS_OF_DIGEST = 16
 
@@ -25,7 +25,9 @@ def _goal(results: Results) -> str:
 
 
 def _size(results: Results) -> str:
-    return "own sizes" if results.size is None else "{}×{}".format(*results.size)
+    if results.size is None:
+        return "own sizes"
+    return "{}×{}".format(*results.size) + ("" if results.resize == "bilinear" else f" ({results.resize})")
 
 
 def facts(findings: Findings) -> dict[str, str]:
@@ -34,11 +36,13 @@ def facts(findings: Findings) -> dict[str, str]:
     counts = _distinct(f"{run.n:,}" for run in runs)
     seeds = dict.fromkeys(run.seed for run in runs)
     machines = _distinct(f"{run.device} in {run.precision} precision" for run in runs if run.attack)
+    cost_rule = equal_cost_rule(row.cell for row in findings.rows)
     return {
         "Images": f"{counts} at {_distinct(map(_size, runs))}",
         "Data": _distinct(run.data.layout for run in runs),
         "Labels": "model-labelled" if runs[0].data.labels == "model" else "from the data",
         "Budget": _distinct(row.budget for row in findings.rows),
+        **({"Equal cost": cost_rule} if cost_rule else {}),
         "Success is": _distinct(map(_goal, runs)),
         "Seeds" if len(seeds) > 1 else "Seed": _distinct(seeds),
         "Crafted on": machines or "unknown",

@@ -1,17 +1,16 @@
 """Filling run folders with images, one fixed unit at a time, while threads read and write around the attack."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from carom.distributed import THREADS, Worker, ahead
-from carom.runs.job import STAGE, Job
+from carom.runs.job import ImagePair, Job
 from carom.store.folder import RunFolder
 from carom.store.schema import ImageRecord
-from carom.store.summary import summarise
 
-# For each size and channel count, a folder that holds the data's clean images. Other folders link to its files.
-CleanFolders = dict[tuple[tuple[int, int] | None, int], RunFolder]
+# For each `Job.clean_kind`, a folder that holds the data's clean images. Other folders link to its files.
+CleanFolders = dict[Hashable, RunFolder]
 
 
 def craft(jobs: Sequence[Job], worker: Worker, description: str, clean_folders: CleanFolders | None = None) -> None:
@@ -20,7 +19,7 @@ def craft(jobs: Sequence[Job], worker: Worker, description: str, clean_folders: 
     worker.on_leader_for_each(Job.begin, jobs)
     for job in jobs:
         job.adopt()
-        clean_folders.setdefault((job.manifest.size, job.manifest.channels), job.folder)
+        clean_folders.setdefault(job.clean_kind, job.folder)
     unfinished = [job for job in jobs if not job.folder.results_file.exists()]
     units = worker.share((job, number, unit) for job in unfinished for number, unit in enumerate(job.units()))
     left = [(job, number, unit) for job, number, unit in units if not job.is_done(number, unit)]
@@ -33,20 +32,14 @@ def craft(jobs: Sequence[Job], worker: Worker, description: str, clean_folders: 
             records, pairs = job.make(unit, images, advance)
             if writing:
                 writing.result()
-            clean_folder = clean_folders[job.manifest.size, job.manifest.channels]
+            clean_folder = clean_folders[job.clean_kind]
             saves = writers.map(partial(job.save, clean_folder=clean_folder), pairs)
-            writing = writers.submit(_commit, job, number, records, saves)
+            writing = writers.submit(_commit, job, number, records, pairs, saves)
         if writing:
             writing.result()
-    worker.on_leader_for_each(_finish, jobs)
+    worker.on_leader_for_each(Job.finish, jobs)
 
 
-def _commit(job: Job, number: int, records: list[ImageRecord], saves: Iterable[None]) -> None:
+def _commit(job: Job, number: int, records: list[ImageRecord], pairs: list[ImagePair], saves: Iterable[None]) -> None:
     list(saves)
-    job.scratch.commit(STAGE, number, records)
-
-
-def _finish(job: Job) -> None:
-    if not job.folder.results_file.exists():
-        job.scratch.merge(STAGE, len(job.units()), job.folder.images_file)
-        job.scratch.write_json(job.folder.results_file, summarise(job.folder))
+    job.commit(number, records, pairs)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from statistics import median_low
@@ -21,6 +21,7 @@ from carom.errors import CaromError
 from carom.models.model import MAX_SIDE
 from carom.runs.inputs import DataSource, Inputs
 from carom.runs.job import Job
+from carom.runs.regions import Region
 from carom.runs.task import Target, Task
 from carom.store.folder import RunFolder
 from carom.store.schema import Norm
@@ -159,6 +160,8 @@ class ImportJob(Job):
         norm: Norm,
         target: Target,
         has_surrogates: bool,
+        seed: int = 0,
+        region: Region | None = None,
     ) -> None:
         if target == "random" or (target == "least-likely" and not has_surrogates):
             raise CaromError(
@@ -169,9 +172,10 @@ class ImportJob(Job):
         _refuse_lost_labels(task, imported)
         self.task = task
         self.imported = imported
-        self.originals = Originals(task, eps, norm, self._some_pairs())
+        pairs = self._some_pairs()
+        self.originals = Originals(task, eps, norm, pairs)
 
-        settings: dict[str, object] = {"eps": eps, "norm": norm, "target": target}
+        settings: dict[str, object] = {"eps": eps, "norm": norm, "target": target, "seed": seed}
         digests = [task.info.digest, imported.data.digest()]
         layout = task.info.layout
         if resizing := self.originals.resizing:
@@ -182,7 +186,16 @@ class ImportJob(Job):
             digests.append(xxhash.xxh3_64_hexdigest(ascii(task.inputs.predictions).encode()))
             settings["labeller"] = task.inputs.labeller
         settings["data"] = task.info.model_copy(update={"digest": " ".join(digests), "layout": layout})
-        super().__init__(folder, task, worker, has_surrogates, **settings, attack=None, size=None, precision="unknown")
+        settings["size"] = self.size_of({pair.size for pair in pairs})
+        super().__init__(folder, task, worker, has_surrogates, region, **settings, attack=None, precision="unknown")
+
+    def size_of(self, sizes: set[tuple[int, int]]) -> tuple[int, int] | None:
+        """The size to record, given those of a few images. None says that each keeps its own."""
+        return None
+
+    @property
+    def clean_kind(self) -> Hashable:
+        return self.folder  # The other tool may have read the files in its own way.
 
     def _pair(self, index: int) -> _Pair:
         position = self.imported.index_of.get(self.task.data.samples[index].source)

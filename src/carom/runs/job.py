@@ -2,11 +2,12 @@
 
 import platform
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import version
+from numbers import Integral
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,16 +18,21 @@ from carom.attacks.rounding import quantise
 from carom.data.images import encode_png, read_image
 from carom.distributed import Worker
 from carom.engine.hardware import chunk_size, resolve_precision
+from carom.errors import CaromError
 from carom.runs import pixels, resuming
 from carom.runs.probes import Probes, choose_probes, make_probes, probe_count, spread
+from carom.runs.regions import Region
 from carom.runs.sources import is_own
 from carom.runs.task import Target, Task
 from carom.store.files import Scratch
 from carom.store.folder import RunFolder, is_whole_png
 from carom.store.schema import ABSTAINED, FORMAT, AttackInfo, ImageRecord, Manifest
-from carom.store.summary import derived
+from carom.store.summary import derived, summarise
 
 STAGE = "images"
+MAX_STEPS_SCORED = 100
+
+ScoreSteps = Literal["all"] | int | Iterable[int] | None
 
 _SMALLEST_UNIT = {"cpu": 8, "mps": 16, "cuda": 32}
 _FEWEST_UNITS = 8  # Larger units must still leave something to resume from, and to share among workers.
@@ -41,6 +47,7 @@ class ImagePair:
     record: ImageRecord
     clean: Tensor
     adversarial: Tensor
+    earlier: dict[int, "ImagePair"] = field(default_factory=dict)  # by step, where steps along the way are scored
 
 
 @dataclass(frozen=True)
@@ -93,16 +100,51 @@ def describe(attack: Attack) -> AttackInfo:
     )
 
 
+def _is_count(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
+
+
+def steps_to_score(attack: Attack, wanted: ScoreSteps) -> list[int]:
+    """Those of the wanted steps that the attack takes, and its last."""
+    if wanted is None:
+        return []
+    last = attack.total_steps
+    if isinstance(wanted, str) and wanted.lower() == "all":
+        wanted = range(1, last + 1)
+    steps: list[Any] = list(wanted) if isinstance(wanted, Iterable) else [wanted]
+    if not all(map(_is_count, steps)):
+        raise CaromError(
+            f'score_steps is {wanted!r:.60}. Give "all", or numbers of steps from 1 up, such as [1, 2, 5].'
+        )
+    scored = sorted({int(step) for step in steps if int(step) < last} | {last})
+    if len(scored) > MAX_STEPS_SCORED:
+        raise CaromError(
+            f"{len(scored)} steps would each be saved and scored, and the limit is {MAX_STEPS_SCORED}. "
+            "Give score_steps a shorter list."
+        )
+    return scored
+
+
 class Job:
     """Pairs of clean and adversarial images for one folder. Subclasses say where the adversarial ones come from."""
 
     work_per_image = 1
 
-    def __init__(self, folder: RunFolder, task: Task, worker: Worker, has_surrogates: bool, **settings: Any) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        task: Task,
+        worker: Worker,
+        has_surrogates: bool,
+        region: Region | None = None,
+        **settings: Any,
+    ) -> None:
         """`settings` are fields of the manifest. Without `has_surrogates`, the task's model only labels the data."""
         self.folder = folder
         self.task = task
         self.worker = worker
+        self.region = region
+        self.step_jobs: dict[int, Job] = {}  # for the folders of steps along the way, which this job's work fills
         self.scratch = Scratch(folder.path)
         self.probes = sizing(task).probes
         self._has_surrogates = has_surrogates
@@ -112,7 +154,9 @@ class Job:
             "data": task.info,
             "labeller": None if task.data.labelled else task.surrogate.classifier.name,
             "classes": task.classes,
+            "mask": region.info if region else None,
             "size": task.size,
+            "resize": task.resize,
             "channels": task.channels,
             "unit": worker.batch_size or _default_unit(task, device),
             "device": device_name(device),
@@ -125,6 +169,11 @@ class Job:
                 folder.check_images()
             if folder.manifest().format < FORMAT:
                 self.confirm_format_1()
+
+    @property
+    def clean_kind(self) -> Hashable:
+        """Equal for jobs on the same data whose clean images are the same."""
+        return self.manifest.size, self.manifest.resize, self.manifest.channels
 
     def adopt(self) -> None:
         """Continue what the folder holds, in its own units, or refuse if that was made differently."""
@@ -162,6 +211,8 @@ class Job:
         self.probes.save(folder)
         if is_new or not folder.has_class_names():
             self.scratch.write_class_names(folder, self.task.class_names)
+        for job in self.step_jobs.values():
+            job.begin()
 
     def _upgrade(self) -> None:
         folder = self.folder
@@ -176,7 +227,8 @@ class Job:
     def is_done(self, number: int, unit: range) -> bool:
         """Whether a unit of an unfinished run has all its records and files."""
         records = self.scratch.read(STAGE, number, ImageRecord, len(unit))
-        return records is not None and self.folder.broken_image(records) is None
+        is_whole = records is not None and self.folder.broken_image(records) is None
+        return is_whole and all(job.is_done(number, unit) for job in self.step_jobs.values())
 
     def images_left(self) -> int:
         if self.folder.results_file.exists():
@@ -187,6 +239,10 @@ class Job:
         """The clean image and where its adversarial one starts, or why it is skipped."""
         clean = self.task.read(index)
         return clean if isinstance(clean, str) else (clean, clean)
+
+    def to_label(self, index: int, clean: Tensor) -> Tensor:
+        """The image that the surrogate sees where it chooses a label or a target."""
+        return clean
 
     def perturb(self, pairs: Sequence[ImagePair], advance: Callable[[int], None]) -> None:
         """Finish the adversarial images of one batch, and report `work_per_image` for each."""
@@ -205,7 +261,7 @@ class Job:
                 record.skipped = read
             else:
                 readable[index] = ImagePair(record, *read)
-        clean = {index: pair.clean for index, pair in readable.items()}
+        clean = {index: self.to_label(index, pair.clean) for index, pair in readable.items()}
         labels = self.task.labels(clean)
         targets = self.task.targets(clean, labels, self.manifest.target, self.manifest.seed)
         pairs: list[ImagePair] = []
@@ -235,21 +291,55 @@ class Job:
         record.digest = f"{pixels.digest(pair.clean)} {pixels.digest(pair.adversarial)}"
         record.distortion = pixels.measure(pair.clean, pair.adversarial)
         record.over_budget = pixels.breaks_budget(record.distortion, manifest.eps, manifest.norm)
+        if self.region and self.region.is_left_by(pair.clean, pair.adversarial):
+            record.over_budget = True
+        for step, job in self.step_jobs.items():
+            job.save(pair.earlier[step], clean_folder=self.folder)
+
+    def commit(self, number: int, records: list[ImageRecord], pairs: Sequence[ImagePair]) -> None:
+        """Mark a unit as done, once its pairs are saved."""
+        for step, job in self.step_jobs.items():
+            earlier = {pair.record.id: pair.earlier[step].record for pair in pairs}
+            job.commit(number, [earlier.get(record.id, record) for record in records], pairs=())
+        self.scratch.commit(STAGE, number, records)
+
+    def finish(self) -> None:
+        """Gather the units' records, once all are done."""
+        if self.folder.results_file.exists():
+            return
+        for job in self.step_jobs.values():
+            job.finish()
+        self.scratch.merge(STAGE, len(self.units()), self.folder.images_file)
+        self.scratch.write_json(self.folder.results_file, summarise(self.folder))
 
 
 class AttackJob(Job):
     def __init__(
-        self, folder: RunFolder, task: Task, worker: Worker, attack: Attack, seed: int, target: Target, precision: str
+        self,
+        folder: RunFolder,
+        task: Task,
+        worker: Worker,
+        attack: Attack,
+        seed: int,
+        target: Target,
+        precision: str,
+        region: Region | None = None,
+        score_steps: Sequence[int] = (),
     ) -> None:
+        """`score_steps` are as `steps_to_score` gives them."""
         if precision == "auto" and folder.started():  # Another device may resolve it differently.
             precision = folder.manifest().precision.replace("unknown", "auto")
         self.attack = attack
         self.precision = precision
         self.work_per_image = max(attack.cost, 1)
         settings = {"attack": describe(attack), "eps": attack.eps, "norm": attack.norm, "seed": seed, "target": target}
-        super().__init__(
-            folder, task, worker, has_surrogates=True, **settings, precision=resolve_precision(precision, worker.device)
-        )
+        settings |= {"precision": resolve_precision(precision, worker.device), "score_steps": list(score_steps)}
+        super().__init__(folder, task, worker, has_surrogates=True, region=region, **settings)
+        for step in score_steps[:-1]:
+            at_step = dict(self.manifest) | {"score_steps": [], "step": step}
+            self.step_jobs[step] = Job(
+                folder.at_step(step), task, worker, has_surrogates=True, region=region, **at_step
+            )
 
     def confirm_format_1(self) -> None:
         """Craft one saved unit again, if the surrogate is the user's own, and compare the pixels."""
@@ -296,6 +386,8 @@ class AttackJob(Job):
             partners=partners,
             progress=progress,
             eight_bit=True,
+            mask=self.region.like(clean) if self.region else None,
+            keep_steps=list(self.step_jobs),
         )
         seconds = (time.perf_counter() - start) / len(pairs)
         advance(len(pairs) * self.work_per_image - sum(reported))
@@ -306,5 +398,10 @@ class AttackJob(Job):
             pair.record.gradients = round(float(crafted.spent[row]))
             pair.record.precision = crafted.precision
             pair.record.seconds = seconds
+        for step, waypoint in crafted.waypoints.items():
+            images = quantise(clean, waypoint.images, attack.eps, attack.norm)
+            for pair, image, spent in zip(pairs, images, waypoint.spent.tolist(), strict=True):
+                so_far = {"gradients": round(spent), "seconds": seconds * step / attack.total_steps}
+                pair.earlier[step] = ImagePair(pair.record.model_copy(update=so_far), pair.clean, image)
         records[0].tuning = list(crafted.tuning)
         records[0].fallbacks = list(crafted.notes)

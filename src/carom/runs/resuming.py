@@ -19,12 +19,15 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
         "attack": attack and attack.recipe,
         "steps": attack and attack.steps,
         **{f"attack {key}": value for key, value in (attack.settings if attack else {}).items()},
+        "mask": manifest.mask and manifest.mask.digest,
+        "steps to score": manifest.score_steps,
         "seed": manifest.seed,
         "target": manifest.target,
         "number of surrogates": len(manifest.surrogates),
         "ensemble weights": [member.weight for member in manifest.surrogates],
         "number of classes": manifest.classes,
         "size": manifest.size,
+        "resizing": manifest.resize,
         "precision": manifest.precision,
         "number of images": manifest.data.count,
     }
@@ -52,7 +55,9 @@ def check_settings(folder: RunFolder, stored: Manifest, now: Manifest) -> None:
         if here.get(key) == there.get(key):
             continue
         if key == "attack code" and key in there:
-            raise refusal(folder, "with different attack code: the source of your own part or loss has changed")
+            raise refusal(
+                folder, "with different attack code: the source of your own part, loss or function has changed"
+            )
         problem = f"with different {key} ({there.get(key, 'none')} there, {here.get(key, 'none')} now)"
         is_older = stored.format < FORMAT or stored.versions.get("carom") != now.versions["carom"]
         if key.startswith("attack") and is_older:

@@ -15,15 +15,16 @@ from carom.models.model import Size
 from carom.runs.craft import craft
 from carom.runs.imported import ImportJob, open_imported
 from carom.runs.inputs import DataSource, open_inputs
-from carom.runs.job import AttackJob
+from carom.runs.job import AttackJob, ScoreSteps, steps_to_score
 from carom.runs.pixels import check_budget
+from carom.runs.regions import MaskSource, open_region
 from carom.runs.score import check_victims, score_all
 from carom.runs.sources import Models, NamedModel, name_models, normalised_like
 from carom.runs.surrogates import LoadedSurrogate
 from carom.runs.task import Target, Task
 from carom.store.files import check_folder
 from carom.store.folder import RunFolder
-from carom.store.schema import Norm, Results
+from carom.store.schema import Norm, Resize, Results
 
 
 def run(
@@ -36,6 +37,9 @@ def run(
     limit: int | None = None,
     seed: int = 0,
     size: int | Size | None = None,
+    resize: Resize = "bilinear",
+    mask: MaskSource | None = None,
+    score_steps: ScoreSteps = None,
     targeted: bool = False,
     target: Target = None,
     weights: Sequence[float] | None = None,
@@ -55,6 +59,8 @@ def run(
     attack = attack if isinstance(attack, Attack) else named_attack(attack)
     attack = attack.for_files()
     check_budget(attack.eps)
+    region = open_region(mask)
+    scored_steps = steps_to_score(attack, score_steps)
     members = name_models(surrogates)
     judges = name_models(victims)
     if not members:
@@ -65,8 +71,9 @@ def run(
     inputs = open_inputs(data, limit, label_base, labels, pixel_max)
     _check([*members, *judges])
 
-    task = Task(inputs, LoadedSurrogate(members, weights, worker), size)
-    job = AttackJob(folder, task, worker, attack, seed, task.resolve_target(targeted, target), precision)
+    task = Task(inputs, LoadedSurrogate(members, weights, worker), size, resize)
+    target = task.resolve_target(targeted, target)
+    job = AttackJob(folder, task, worker, attack, seed, target, precision, region, scored_steps)
     if accuracy_check and not folder.started():
         task.check_accuracy()
     if not folder.results_file.exists():

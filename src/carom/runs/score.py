@@ -80,7 +80,7 @@ class _Unit:
 
 
 class _Scoring:
-    """One victim on folders whose clean images are the same, so that it classifies those once."""
+    """One victim on folders that share their data, so that it classifies each clean image once."""
 
     def __init__(self, named: NamedModel, classifier: Classifier, probes: Probes, runs: dict[RunFolder, Results]):
         self.classifier = classifier
@@ -107,10 +107,7 @@ class _Scoring:
         if not changed and not is_conclusive(stored) and not self._repeats_predictions(folder):
             changed = "predictions"
         if changed:
-            raise CaromError(
-                f"{folder.path} has results for {stored.name} with other {changed}, and they were left untouched. "
-                "Give the new model another name, or use another folder."
-            )
+            raise _other_victim(folder, stored.name, changed)
         return True
 
     def _repeats_predictions(self, folder: RunFolder) -> bool:
@@ -156,16 +153,18 @@ class _Scoring:
                     yield _Unit(saved, number, records, pool.map(saved.adversarial, records))
 
     def run(self, advance: Callable[[int], None]) -> None:
-        before: dict[str, int] = {}
+        before: dict[tuple[str, str], int] = {}  # by `_clean_key`
         if self.left and self.scored:
-            before = {record.id: record.clean for record in self.scored[0].predictions(self.victim.name)}
+            scored = zip(self.scored[0].images(), self.scored[0].predictions(self.victim.name), strict=True)
+            before = {_clean_key(image): verdict.clean for image, verdict in scored}
         with ThreadPoolExecutor(THREADS) as pool:
             for unit in ahead(self._reads(pool)):
-                new = [record for record in unit.records if record.id not in before]
+                new = [record for record in unit.records if _clean_key(record) not in before]
                 clean = pool.map(unit.saved.clean, new)
                 after = self._predict(unit.records, unit.adversarial)
-                before |= self._predict(new, clean)
-                verdicts = (_judge(record, before[record.id], after[record.id]) for record in unit.records)
+                predicted = self._predict(new, clean)
+                before |= {_clean_key(record): predicted[record.id] for record in new}
+                verdicts = (_judge(record, before[_clean_key(record)], after[record.id]) for record in unit.records)
                 Scratch(unit.saved.folder.path).commit(self.stage, unit.number, verdicts)
                 advance(self._size(unit.number))
 
@@ -194,6 +193,18 @@ class _Scoring:
         )
 
 
+def _clean_key(record: ImageRecord) -> tuple[str, str]:
+    """The same file has other clean pixels in a folder that resized it differently."""
+    return record.id, record.digest.split()[0]
+
+
+def _other_victim(folder: RunFolder, name: str, changed: str) -> CaromError:
+    return CaromError(
+        f"{folder.path} has results for {name} with other {changed}, and they were left untouched. "
+        "Give the new model another name, or use another folder."
+    )
+
+
 def _judge(image: ImageRecord, clean: int, adversarial: int) -> VictimRecord:
     fooled = adversarial != image.label if image.target is None else adversarial == image.target
     return VictimRecord(
@@ -214,8 +225,13 @@ def _probes_of(folder: RunFolder, results: Results) -> Probes:
     return make_probes([image for image in images if image.shape == example.shape], count)
 
 
-def check_victims(victims: Sequence[NamedModel], task: Task, probes: Probes, worker: Worker) -> None:
-    """Try each victim that the user supplies. Only running one shows whether it fits, and that must not wait."""
+def check_victims(
+    victims: Sequence[NamedModel], task: Task, probes: Probes, worker: Worker, earlier: Sequence[RunFolder] = ()
+) -> None:
+    """Try each victim that the user supplies. Only running one shows whether it fits, and that must not wait.
+
+    It must also be the model that the `earlier` folders know by its name.
+    """
     in_the_data = [(task.data.class_names or {}).get(label, "") for label in range(task.classes)]
     for victim in victims:
         if victim.is_own:
@@ -224,6 +240,19 @@ def check_victims(victims: Sequence[NamedModel], task: Task, probes: Probes, wor
             classifier.predict({"the first image": task.example}, task.classes)
             for expected in (task.class_names, in_the_data):
                 check_class_order(victim.name, class_names(classifier.model), expected)
+            _check_unchanged(victim, classifier, earlier)
+
+
+def _check_unchanged(victim: NamedModel, classifier: Classifier, folders: Sequence[RunFolder]) -> None:
+    """Compare the victim with the first of the folders that has scored it."""
+    for folder in folders:
+        results = folder.results() if folder.results_file.exists() else None
+        if results and victim.name in results.victims:
+            now = identify(victim, classifier, _probes_of(folder, results))
+            changed = difference(results.victims[victim.name], now)
+            if changed:
+                raise _other_victim(folder, victim.name, changed)
+            return
 
 
 def score(folders: Sequence[RunFolder], victim: NamedModel, worker: Worker) -> None:
@@ -249,6 +278,8 @@ def score(folders: Sequence[RunFolder], victim: NamedModel, worker: Worker) -> N
 
 def score_all(folders: Sequence[RunFolder], victims: Sequence[NamedModel], worker: Worker) -> None:
     """Score each victim in turn, with one in memory at a time, then drop the folders' unfinished work."""
+    # A run comes after its earlier steps, so a victim that it has is in all of those too.
+    folders = [each for folder in folders for each in folder.along_the_way().values() or [folder]]
     for victim in victims:
         score(folders, victim, worker)
     worker.on_leader_for_each(Scratch.clear, (Scratch(folder.path) for folder in folders))

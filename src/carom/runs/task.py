@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
 import torch
 import xxhash
@@ -13,13 +13,14 @@ from carom.attacks.partners import Partners
 from carom.data.accuracy import check_accuracy
 from carom.data.images import BrokenImage
 from carom.data.labels import align
+from carom.data.resizing import with_pillow
 from carom.errors import CaromError
 from carom.models.inspect import class_names, class_synsets, input_channels, input_size
 from carom.models.model import MAX_SIDE, Size, as_size
 from carom.runs.inputs import Inputs
 from carom.runs.pixels import batches
 from carom.runs.surrogates import LoadedSurrogate
-from carom.store.schema import DataInfo
+from carom.store.schema import DataInfo, Resize
 
 Target = Literal["data", "random", "least-likely"] | int | None
 
@@ -28,12 +29,17 @@ _PARTNER_POOL = 64
 
 
 class Task:
-    def __init__(self, inputs: Inputs, surrogate: LoadedSurrogate, size: int | Size | None) -> None:
+    def __init__(
+        self, inputs: Inputs, surrogate: LoadedSurrogate, size: int | Size | None, resize: Resize = "bilinear"
+    ) -> None:
+        if resize not in get_args(Resize):
+            raise CaromError(f"resize is {resize!r}. Choose from {', '.join(get_args(Resize))}.")
         model = surrogate.model
         self.inputs = inputs
         self.surrogate = surrogate
         self.data = inputs.data
         self.size = as_size(size) or input_size(model)
+        self.resize = resize
         self.channels = input_channels(model)
         self.example = self._first_image()
         self.classes = surrogate.classifier.logits(self.example[None]).shape[-1]
@@ -65,8 +71,12 @@ class Task:
 
     def read(self, index: int, size: Size | None = None) -> Tensor | str:
         """The clean image, or why there is none."""
+        size = size or self.size
         try:
-            image = self.data.read(index, size or self.size, self.channels)
+            if size and self.resize != "bilinear":
+                image = with_pillow(self.data.read(index, None, self.channels), size, self.resize)
+            else:
+                image = self.data.read(index, size, self.channels)
         except BrokenImage as error:
             return str(error)
         if max(image.shape) > MAX_SIDE:

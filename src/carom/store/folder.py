@@ -28,6 +28,13 @@ def file_name(text: str, identity: str | None = None) -> str:
     return f"{readable or 'x'}-{xxhash.xxh3_64_hexdigest((identity or text).encode())[:10]}"
 
 
+def within(root: Path, path: Path) -> Path:
+    """A folder may come from a stranger, so its names and links must not lead out of it."""
+    if not path.resolve().is_relative_to(root.resolve()):
+        raise CaromError(f"{path} leads outside {root}. Put the file itself there, and not a link to it.")
+    return path
+
+
 def damaged(path: Path) -> CaromError:
     return CaromError(f"{path} is missing, or was changed after the run saved it. Restore it, or start a new run.")
 
@@ -120,6 +127,15 @@ class RunFolder(ImageFolder):
     def victim_file(self, victim: str) -> Path:
         return self.path / "victims" / f"{file_name(victim)}.jsonl"
 
+    def at_step(self, step: int) -> "RunFolder":
+        """The run's images after that many steps, which are a run folder of their own."""
+        return RunFolder(self.path / "steps" / str(step))
+
+    def along_the_way(self, manifest: Manifest | None = None) -> dict[int, "RunFolder"]:
+        """The folder of each step that is scored, ending with this one. Empty unless the run has `score_steps`."""
+        steps = (manifest or self.manifest()).score_steps
+        return {step: self if step == steps[-1] else self.at_step(step) for step in steps}
+
     def started(self) -> bool:
         """Whether it holds any image or result. Until then, a corrected command may replace the manifest."""
         return (self.path / "clean").is_dir() or self.results_file.exists()
@@ -137,9 +153,9 @@ class RunFolder(ImageFolder):
         results._location = Location(self.path)
         return results
 
-    def to_frame(self, per_image: bool = False) -> "DataFrame":
+    def to_frame(self, per_image: bool = False, per_step: bool = False) -> "DataFrame":
         """See `Results.to_frame`."""
-        return self.results().to_frame(per_image)
+        return self.results().to_frame(per_image, per_step)
 
     def _repr_html_(self) -> str | None:
         return self.results()._repr_html_() if self.results_file.is_file() else None

@@ -4,9 +4,10 @@ import html
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from carom.errors import CaromError
 from carom.store.folder import RunFolder
 from carom.store.schema import Results, VictimInfo
-from carom.store.summary import transfer_victims
+from carom.store.summary import transfer_victims, with_only
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -37,9 +38,11 @@ def surrogate_name(results: Results) -> str:
 
 def known_gradients(results: Results) -> float | None:
     """Gradients per image and surrogate. None where another tool made the images and they could not be counted."""
-    if results.attack is None or results.attack.cost is None:
+    if results.attack is None:
         return None
-    return results.gradients
+    # A function in which no gradient was seen may have taken them through a model of its own.
+    is_function = results.attack.cost is None
+    return None if is_function and not results.gradients else results.gradients
 
 
 def known_seconds(results: Results) -> float | None:
@@ -131,11 +134,25 @@ def as_frame(lines: Iterable[Line]) -> "DataFrame":
     return frame.astype({column: float for column in _MAY_BE_MISSING if column in frame})
 
 
-def run_frame(results: Results, per_image_from: RunFolder | None = None) -> "DataFrame":
-    """A row for each victim or, given the run's folder, for each victim and image."""
-    if per_image_from is None:
-        return as_frame(victim_lines(results))
-    return as_frame(image_lines(per_image_from, results))
+def run_lines(results: Results, per_image: bool, per_step: bool) -> Iterator[Line]:
+    """A line for each victim and, on request, for each image and each step that was scored."""
+    if not per_step:
+        yield from image_lines(RunFolder(results.path), results) if per_image else victim_lines(results)
+        return
+    for step, folder in RunFolder(results.path).along_the_way(results).items():
+        earlier = with_only(folder.results(), results.victims)
+        yield from (line | {"step": step} for line in run_lines(earlier, per_image, per_step=False))
+
+
+def check_has_steps(runs: Iterable[Results]) -> None:
+    if not any(results.score_steps for results in runs):
+        raise CaromError('No step along the way was scored. Run the attack with score_steps="all", or a list of steps.')
+
+
+def run_frame(results: Results, per_image: bool = False, per_step: bool = False) -> "DataFrame":
+    if per_step:
+        check_has_steps([results])
+    return as_frame(run_lines(results, per_image, per_step))
 
 
 def percent(rate: float | None) -> str:

@@ -16,6 +16,7 @@ FORMAT: Final = 2  # A field that it added has a default, which is what format 1
 
 Interval = tuple[float, float]
 Norm = Literal["linf", "l2"]
+Resize = Literal["bilinear", "bicubic", "lanczos", "nearest"]  # Pillow's filters
 # A file's name may hold bytes that are not UTF-8, which JSON cannot.
 FileText = Annotated[str, BeforeValidator(lambda text: text.encode(errors="backslashreplace").decode())]
 
@@ -23,10 +24,16 @@ FileText = Annotated[str, BeforeValidator(lambda text: text.encode(errors="backs
 class AttackInfo(BaseModel):
     name: str  # as typed
     recipe: str  # canonical, with every argument
-    steps: int
-    alpha: float
-    cost: int  # gradients per image, per surrogate
+    # These three are None for another library's function.
+    steps: int | None
+    alpha: float | None
+    cost: int | None  # gradients per image, per surrogate
     settings: dict[str, Any]
+
+
+class MaskInfo(BaseModel):
+    digest: str
+    share: float  # of the pixels, which may change
 
 
 class Fingerprint(BaseModel):
@@ -72,6 +79,9 @@ class Manifest(BaseModel):
     attack: AttackInfo | None  # None for another tool's images
     eps: float
     norm: Norm
+    mask: MaskInfo | None = None
+    score_steps: list[int] = []  # the steps after which images are kept and scored; the last is the run's own
+    step: int | None = None  # in a folder under steps/, how far the attack had come
     seed: int = 0
     target: Literal["data", "random", "least-likely"] | int | None = None  # None: untargeted
     surrogates: list[SurrogateInfo]
@@ -79,6 +89,7 @@ class Manifest(BaseModel):
     labeller: str | None = None  # the model that labelled the data, if one did
     classes: int
     size: tuple[int, int] | None  # None: each image keeps its own
+    resize: Resize = "bilinear"
     channels: int
     precision: str  # of crafting; victims are always scored in full precision
     unit: int  # images per unit of work
@@ -176,12 +187,11 @@ class Results(Manifest):
             raise CaromError("These results were not read from a folder. Use RunFolder(path).results().")
         return self._location.path
 
-    def to_frame(self, per_image: bool = False) -> "DataFrame":
-        """A pandas table with a row for each victim or, with `per_image`, for each victim and image."""
-        from carom.store.folder import RunFolder
+    def to_frame(self, per_image: bool = False, per_step: bool = False) -> "DataFrame":
+        """A pandas table with a row for each victim. `per_image` and `per_step` give a row for each of those too."""
         from carom.store.frames import run_frame
 
-        return run_frame(self, RunFolder(self.path) if per_image else None)
+        return run_frame(self, per_image, per_step)
 
     def _repr_html_(self) -> str:
         from carom.store.frames import run_html

@@ -90,6 +90,14 @@ def derived(results: Results) -> Results:
     )
 
 
+def with_only(results: Results, names: Iterable[str]) -> Results:
+    """`results` as if no other victims than these had been scored."""
+    victims = {name: results.victims[name] for name in names if name in results.victims}
+    if victims.keys() == results.victims.keys():
+        return results
+    return derived(results.model_copy(update={"victims": victims}))
+
+
 def with_victim(folder: RunFolder, victim: VictimInfo) -> Results:
     """The folder's results, with a victim whose records are complete."""
     counts = Counter[str]()
@@ -174,10 +182,13 @@ def _notes(results: Results) -> list[str]:
     levels = results.eps * 255
     if results.attack and results.norm == "linf" and abs(levels - round(levels)) > 0.01:
         notes.append(f"The budget is {levels:.2f} grey levels, of which the saved 8-bit images can use {int(levels)}.")
+    if results.mask:
+        notes.append(f"A mask confines the change to {results.mask.share:.0%} of each image.")
     if results.over_budget:
+        or_the_mask = " or the mask" if results.mask else ""
         notes.append(
             f"{len(results.over_budget)} of {results.n} images break the {results.norm} budget of "
-            f"{results.eps * 255:g}/255, and are counted all the same: {first_few(results.over_budget)}."
+            f"{results.eps * 255:g}/255{or_the_mask}, and are counted all the same: {first_few(results.over_budget)}."
         )
     is_format_1 = not all(surrogate.fingerprints for surrogate in results.surrogates)
     if is_format_1 and any(victim.fingerprints for victim in transfer_victims(results.victims.values())):

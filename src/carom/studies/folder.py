@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from carom.errors import CaromError
 from carom.store.folder import RunFolder, read_json
 from carom.store.schema import Results
-from carom.store.summary import derived
+from carom.store.summary import with_only
 from carom.studies.frames import study_frame, study_html
 from carom.studies.schema import Cell, StudyIndex
 
@@ -38,19 +38,12 @@ class StudyFolder:
         """
         index = self.index()
         specs = [victim.specs[0] for victim in index.victims]
-        found = []
-        for cell in index.cells:
-            if self.run(cell).results_file.is_file():
-                results = self.run(cell).results()
-                victims = {spec: results.victims[spec] for spec in specs if spec in results.victims}
-                if victims.keys() != results.victims.keys():
-                    results = derived(results.model_copy(update={"victims": victims}))
-                found.append((cell, results))
-        return found
+        crafted = [cell for cell in index.cells if self.run(cell).results_file.is_file()]
+        return [(cell, with_only(self.run(cell).results(), specs)) for cell in crafted]
 
-    def to_frame(self, per_image: bool = False) -> "DataFrame":
-        """A pandas table with a row for each cell and victim or, with `per_image`, for each image too."""
-        return study_frame(self, per_image)
+    def to_frame(self, per_image: bool = False, per_step: bool = False) -> "DataFrame":
+        """A pandas table with a row for each cell and victim. `per_image` and `per_step` give one for each of those."""
+        return study_frame(self, per_image, per_step)
 
     def _repr_html_(self) -> str:
         return study_html(self)

@@ -1,6 +1,5 @@
 """A study's results as pandas tables."""
 
-from collections.abc import Iterator
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -8,7 +7,7 @@ from carom.statistics import mean_of_known
 from carom.store import frames
 from carom.store.frames import Line
 from carom.store.schema import Results
-from carom.studies.schema import Cell, StudyModel
+from carom.studies.schema import Cell, StudyModel, equal_cost_rule
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -16,17 +15,16 @@ if TYPE_CHECKING:
     from carom.studies.folder import StudyFolder
 
 
-def study_frame(study: "StudyFolder", per_image: bool = False) -> "DataFrame":
-    """A row for each cell and victim or, with `per_image`, for each cell, victim and image."""
-    return frames.as_frame(_lines(study, per_image))
-
-
-def _lines(study: "StudyFolder", per_image: bool) -> Iterator[Line]:
+def study_frame(study: "StudyFolder", per_image: bool, per_step: bool) -> "DataFrame":
     names = {victim.specs[0]: victim.name for victim in study.index().victims}
-    for cell, results in study.results():
-        lines = frames.image_lines(study.run(cell), results) if per_image else frames.victim_lines(results)
-        for line in lines:
-            yield _in_study(line, cell, names[line["victim"]])
+    cells = study.results()
+    if per_step:
+        frames.check_has_steps(results for _, results in cells)
+    return frames.as_frame(
+        _in_study(line, cell, names[line["victim"]])
+        for cell, results in cells
+        for line in frames.run_lines(results, per_image, per_step)
+    )
 
 
 def _in_study(line: Line, cell: Cell, victim: str) -> Line:
@@ -51,7 +49,7 @@ def study_html(study: "StudyFolder") -> str:
 
     finished = [results for runs in seeds.values() for results in runs]
     key = frames.key_to_marks(score for results in finished for score in results.victims.values())
-    notes = ["Success in % of all images, as the mean over seeds.", key]
+    notes = ["Success in % of all images, as the mean over seeds.", key, equal_cost_rule(index.cells)]
     if len(finished) < len(index.cells):
         notes.append(f"This study is unfinished: {len(finished)} of {len(index.cells)} runs are scored.")
     notes += dict.fromkeys(note for results in finished for note in results.notes)
