@@ -11,6 +11,7 @@ import carom
 import naive
 import tiny
 from carom.draws import Draws
+from carom.engine.outline import surveyed
 from spy import assert_same, problem, watch
 
 MODEL, X, Y = problem()
@@ -47,7 +48,6 @@ def deep():
 
 def test_cfm_follows_its_equations(monkeypatch):
     model = deep()
-    # Record each mix's draws: the rows are known by the order of the coins.
     drawn = []
     uniform = Draws.uniform
 
@@ -97,6 +97,14 @@ def test_cfm_works_on_a_tuned_model_of_any_family(name):
     exact = attack(model.double(), images.double(), Y)
     assert ((crafted.images - exact).abs() > 1e-6).float().mean() < 0.02
     assert ((carom.attack("MI", steps=2)(model, images.double(), Y) - exact).abs() > 1e-6).float().mean() > 0.05
+
+
+def test_cfm_mixes_after_a_batch_norm_only_where_that_is_the_same():
+    def names(model):
+        return [site.name for site in carom.parts.CFM().sites(surveyed(model, 32))]
+
+    assert names(deep()) == ["norm", "shared", "tokens", "head"]
+    assert "bn2.drop:input" in names(timm.create_model("test_efficientnet"))
 
 
 def test_cfm_stores_the_features_of_a_few_partners_however_many_there_are():

@@ -5,13 +5,14 @@ from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from carom.attacks.context import Context
 from carom.attacks.estimators.base import State
 from carom.attacks.inside.editing import Editor
 from carom.attacks.part import register
-from carom.draws import Draws, Indices, to_device
+from carom.draws import Draws, to_device
 from carom.engine.query import Edit, Passing
 from carom.sites.site import Site
 from carom.sites.survey import Survey
@@ -64,7 +65,7 @@ class CFM(Editor):
         ]
         return self.base.estimate(x, state, self.editing(context, edits))
 
-    def _mix(self, store: _Store, chosen: Indices, values: Tensor, passing: Passing) -> Tensor:
+    def _mix(self, store: _Store, chosen: NDArray[np.bool_], values: Tensor, passing: Passing) -> Tensor:
         rows = np.flatnonzero(passing.of(chosen))
         if not len(rows):
             return values
@@ -82,6 +83,8 @@ def _mixing_sites(survey: Survey) -> dict[Site, tuple[int, ...]]:
     found = {}
     for member in range(survey.members):
         sites = survey.of(member)
+        # A batch norm is affine in each channel, so mixing after it gives the same, and lets it be folded.
+        normalised = dict(survey.structures[member].norms)
         image_width = max((site.shape[-1] for site in sites if issubclass(site.kind, nn.Conv2d)), default=0)
         for site in sites:
             if site.point != "output":
@@ -89,7 +92,7 @@ def _mixing_sites(survey: Survey) -> dict[Site, tuple[int, ...]]:
             if issubclass(site.kind, nn.Linear):
                 found[site] = _along(site, -1)
             elif issubclass(site.kind, nn.Conv2d) and 4 * site.shape[-1] <= image_width:
-                found[site] = _along(site, -3)
+                found[normalised.get(site, site)] = _along(site, -3)
     return found
 
 
