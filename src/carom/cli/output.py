@@ -188,7 +188,7 @@ def _study_row(attack: str, seeds: list["Results"], specs: list[str]) -> list[st
     if any(run.over_budget for run in seeds):
         attack += " (over budget)"
     gradients = known_gradients(first)
-    cost = "" if gradients is None else f"{gradients:g}"
+    cost = "" if gradients is None else f"{round(gradients, 1):g}"
     rms = 255 * fmean(run.distortion.rms for run in seeds)
     rates = [_percent(fmean(run.victims[spec].success for run in seeds)) + _mark(first.victims[spec]) for spec in specs]
     means = [run.transfer_mean for run in seeds if run.transfer_mean is not None]

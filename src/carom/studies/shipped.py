@@ -1,4 +1,4 @@
-"""The studies that come with carom: the experiments of the NGI and LFF papers, and those behind its own findings."""
+"""The studies that come with carom: the NGI and LFF papers', TransferAttack's, and those behind its own findings."""
 
 from functools import cache
 from pathlib import Path
