@@ -16,16 +16,12 @@ from carom.attacks.views.blocks import Strips
 from carom.attacks.views.geometry import Warp, warp
 from carom.attacks.views.operators import shrink
 from carom.draws import Draws, to_device
-from carom.engine.query import take
+from carom.engine.query import along_rows, take
 from carom.tensors import dct_entries
 
 _MOST_BLOCKS = 12
 # For each level, the tenths of the values that its copies drop.
 _DROPPED = ("1", "12", "123", "1234", "12345", "2345", "1345", "1245", "1235", "1234")
-
-
-def _scaling(values: Tensor) -> Tensor:
-    return values.view(-1, 1, 1, 1)
 
 
 def _halving(x: Tensor, copies: Copies, count: int | Tensor) -> Tensor:
@@ -47,7 +43,7 @@ def _turn(x: Tensor, level: Tensor, copies: Copies) -> Tensor:
 
 
 def _darken(x: Tensor, level: Tensor, copies: Copies) -> Tensor:
-    return x * _scaling(_halving(x, copies, level.long()))
+    return x * along_rows(_halving(x, copies, level.long()), x)
 
 
 def _shrink(x: Tensor, level: Tensor, copies: Copies) -> Tensor:
@@ -84,7 +80,7 @@ def _shuffle(x: Tensor, level: Tensor, copies: Copies) -> Tensor:
 
 def _admix(x: Tensor, level: Tensor, copies: Copies) -> Tensor:
     weight = 0.2 * (level / 5).ceil()
-    return (x + _scaling(weight) * copies.partner()) * _scaling(_halving(x, copies, 3))
+    return (x + along_rows(weight, x) * copies.partner()) * along_rows(_halving(x, copies, 3), x)
 
 
 def _drop(x: Tensor, level: Tensor, copies: Copies) -> Tensor:
@@ -92,7 +88,7 @@ def _drop(x: Tensor, level: Tensor, copies: Copies) -> Tensor:
     table = to_device(np.array([list(tenths.ljust(5, "0")) for tenths in _DROPPED]).astype(np.int64), x.device)
     entry = level.long() - 1
     tenths = table[entry, copies.draws.integers("share", counts[entry])]
-    return x * (copies.draws.uniform("drop", x.shape[1:], 0, 10) > _scaling(tenths))
+    return x * (copies.draws.uniform("drop", x.shape[1:], 0, 10) > along_rows(tenths, x))
 
 
 def _blank(x: Tensor, level: Tensor, copies: Copies) -> Tensor:
@@ -114,7 +110,7 @@ def _distort_spectrum(x: Tensor, level: Tensor, copies: Copies) -> Tensor:
 
     rows, columns = map(dct, x.shape[2:])
     noisy = x + copies.draws.normal("noise", x.shape[1:], copies.eps)
-    mask = 1 + _scaling(level / 10) * copies.draws.uniform("mask", x.shape[1:], -1, 1)
+    mask = 1 + along_rows(level / 10, x) * copies.draws.uniform("mask", x.shape[1:], -1, 1)
     return rows.T @ (rows @ noisy @ columns.T * mask) @ columns
 
 
@@ -126,7 +122,7 @@ def _crop(x: Tensor, level: Tensor, copies: Copies) -> Tensor:
 def _nudge(x: Tensor, level: Tensor, copies: Copies) -> Tensor:
     """The authors shift by under a pixel with nearest neighbours, which moves the image by one pixel or by none."""
     moves = (0.45 + 0.05 * level) * _fifths(x, copies) > 0.501
-    return torch.where(_scaling(moves), pad(x, (1, -1, 1, -1)), x)
+    return torch.where(along_rows(moves, x), pad(x, (1, -1, 1, -1)), x)
 
 
 Kind = Callable[[Tensor, Tensor, Copies], Tensor]
@@ -147,7 +143,7 @@ def operate(x: Tensor, operations: Tensor, copies: Copies) -> Tensor:
     if not x.is_cpu:  # Sorting the rows by kind would wait for the device.
         result = x
         for number, kind in enumerate(_LEVELS):
-            result = torch.where(_scaling(kinds == number), kind(x, levels, copies), result)
+            result = torch.where(along_rows(kinds == number, x), kind(x, levels, copies), result)
         return result
     order = kinds.argsort(stable=True)
     sizes = kinds.bincount(minlength=len(_LEVELS)).tolist()
