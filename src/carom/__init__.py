@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from carom.attacks.rules.base import Wrapper as Wrapper
     from carom.attacks.views.base import Copies as Copies
     from carom.attacks.views.base import View as View
+    from carom.audits.audit import audit as audit
     from carom.defences.registry import defend as defend
     from carom.draws import Draws as Draws
     from carom.engine.outline import layers as layers
@@ -70,6 +71,7 @@ _HOMES = {
     "layers": "carom.engine.outline",
     "Ensemble": "carom.models.ensemble",
     "Model": "carom.models.model",
+    "audit": "carom.audits.audit",
     "run": "carom.runs.run",
     "evaluate": "carom.runs.run",
     "evaluate_images": "carom.runs.run",

@@ -7,14 +7,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from carom.attacks.budget import Norm, default_eps
+from carom.attacks.budget import Norm, check_length, default_eps
 from carom.attacks.crafting import Crafted, Crafter, Group
 from carom.attacks.identity import code_digest
 from carom.attacks.inputs import Classes, check_targets, checked_classes, checked_images, checked_mask
@@ -282,11 +282,9 @@ def attack(
         raise CaromError(f'The norm must be "linf" or "l2", not {norm!r}.')
     has_default_eps = eps is None
     eps = default_eps(norm) if eps is None else eps
-    for role, size in (("eps", eps), ("alpha", 0 if alpha is None else alpha)):
-        if not isinstance(size, Real) or not 0 <= float(size) < math.inf:
-            raise CaromError(f"{role} must be a number that is not negative, not {size!r}.")
-        if norm == "linf" and size > 1:
-            raise CaromError(f"{role}={size:g} exceeds the pixel range [0,1]. Did you mean {size:g}/255?")
+    check_length("eps", eps, norm)
+    if alpha is not None:
+        check_length("alpha", alpha, norm)
     if alpha == 0 and eps > 0:
         raise CaromError("With alpha=0 the attack would never move. Leave alpha out to get eps / steps.")
     if steps is not None and not (isinstance(steps, Integral) and 1 <= steps <= MAX_COST):

@@ -1,6 +1,8 @@
 """The set that an adversarial image must stay in, and the normalisations that go with it."""
 
+import math
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Literal
 
 import torch
@@ -17,6 +19,14 @@ def default_eps(norm: str) -> float:
     if norm != "linf":
         raise CaromError("An L2 budget needs its own eps, which depends on the image size: 3 is usual at 224 pixels.")
     return 16 / 255
+
+
+def check_length(role: str, size: float, norm: str) -> None:
+    """Refuse what cannot be a budget or a step."""
+    if not isinstance(size, Real) or not 0 <= float(size) < math.inf:
+        raise CaromError(f"{role} must be a number that is not negative, not {size!r}.")
+    if norm == "linf" and size > 1:
+        raise CaromError(f"{role}={size:g} exceeds the pixel range [0,1]. Did you mean {size:g}/255?")
 
 
 def _nonzero(size: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import typer
 
 from carom.cli import options as o
 from carom.cli import output
+from carom.cli.audit import SeveralValues, audit
 from carom.cli.layers import layers
 from carom.errors import CaromError
 from carom.syntax import Precision, parse_size
@@ -52,6 +53,9 @@ def demo(
     output.say(f"Report: {page}")
 
 
+app.command(cls=SeveralValues)(audit)
+
+
 @app.command()
 def run(
     surrogate: Annotated[
@@ -87,7 +91,7 @@ def run(
     score_steps: Annotated[
         str | None, o.option("Also score the images after these steps: 1,2,5 or all.", o.ATTACK, metavar="STEPS")
     ] = None,
-    seed: Annotated[int, o.option("Decides every random draw.", o.ATTACK)] = 0,
+    seed: o.Seed = 0,
     precision: Annotated[Precision, o.option("Of crafting. Victims always get full.", o.MACHINE)] = "auto",
     batch_size: o.BatchSize = None,
     device: o.Device = None,
@@ -237,7 +241,7 @@ def study(
 
 @app.command()
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run or a study.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run, a study or an audit.")],
     grad_cam: Annotated[
         list[str] | None, o.option("Draw Grad-CAM for this model; repeat for several.", None, metavar="MODEL")
     ] = None,

@@ -45,6 +45,7 @@ Eps = Annotated[
     str | None, option("The budget, with pixels in 0..1. By default 16/255 under linf.", ATTACK, metavar="NUMBER")
 ]
 Norm = Annotated[Literal["linf", "l2"], Option(help="The budget's norm.", case_sensitive=False, rich_help_panel=ATTACK)]
+Seed = Annotated[int, option("Decides every random draw.", ATTACK)]
 Targeted = Annotated[bool, option("Aim at the data's targets, or else at random ones.", ATTACK, "--targeted")]
 Target = Annotated[str | None, option("Aim at a class index, random, least-likely, or data.", ATTACK, metavar="CLASS")]
 

@@ -26,9 +26,13 @@ _LOG_SECONDS = 60
 _LOG_WIDTH = 200
 
 
+def is_follower() -> bool:
+    """Whether this is one of torchrun's workers, and not the first."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0"
+
+
 def _console(stderr: bool = False) -> Console:
-    follows = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0"
-    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False, quiet=follows)
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False, quiet=is_follower())
     if not console.is_terminal:
         console.width = _LOG_WIDTH
     return console
@@ -82,13 +86,13 @@ def progress() -> Iterator["distributed.Progress"]:
             bars.stop()
 
 
-def _table(names: list[str], *figures: str) -> Table:
+def new_table(names: list[str], *figures: str) -> Table:
     columns = [Column(name, overflow="fold") for name in names]
     columns += [Column(name, justify="right", overflow="fold") for name in figures]
     return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
 
 
-def _percent(rate: float | None, interval: "Interval | None" = None) -> str:
+def percent(rate: float | None, interval: "Interval | None" = None) -> str:
     if rate is None:
         return "-"
     return f"{100 * rate:.1f}" + (f" ({100 * interval[0]:.0f}-{100 * interval[1]:.0f})" if interval else "")
@@ -127,16 +131,16 @@ def print_run(results: "Results", folder: Path) -> None:
     say(f"Distortion: Linf {distortion.linf * 255:.0f}/255, RMS {distortion.rms * 255:.1f}/255{quality}")
     if results.victims:
         success = "Success" if results.target is None else "Hit target"
-        table = _table(["Victim"], "Clean accuracy %", f"{success} % (95%)", "Of correct % (95%)")
+        table = new_table(["Victim"], "Clean accuracy %", f"{success} % (95%)", "Of correct % (95%)")
         for name, victim in results.victims.items():
             table.add_row(
                 "\n  ".join([f"{name} {_mark(victim)}".rstrip(), *_details(victim)]),
-                _percent(victim.clean_accuracy),
-                _percent(victim.success, victim.success_interval),
-                _percent(victim.success_of_correct, victim.success_of_correct_interval),
+                percent(victim.clean_accuracy),
+                percent(victim.success, victim.success_interval),
+                percent(victim.success_of_correct, victim.success_of_correct_interval),
             )
         if results.transfer_mean is not None:
-            table.add_row("Transfer mean", "", _percent(results.transfer_mean), "", style="bold")
+            table.add_row("Transfer mean", "", percent(results.transfer_mean), "", style="bold")
         say(table)
     _print_footer([results], folder)
 
@@ -190,9 +194,9 @@ def _study_row(attack: str, seeds: list["Results"], specs: list[str]) -> list[st
     gradients = known_gradients(first)
     cost = "" if gradients is None else f"{round(gradients, 1):g}"
     rms = 255 * fmean(run.distortion.rms for run in seeds)
-    rates = [_percent(fmean(run.victims[spec].success for run in seeds)) + _mark(first.victims[spec]) for spec in specs]
+    rates = [percent(fmean(run.victims[spec].success for run in seeds)) + _mark(first.victims[spec]) for spec in specs]
     means = [run.transfer_mean for run in seeds if run.transfer_mean is not None]
-    return [attack, cost, f"{rms:.1f}", *rates, _percent(fmean(means) if means else None)]
+    return [attack, cost, f"{rms:.1f}", *rates, percent(fmean(means) if means else None)]
 
 
 def print_study(folder: "StudyFolder") -> None:
@@ -206,7 +210,7 @@ def print_study(folder: "StudyFolder") -> None:
     specs = [victim.specs[0] for victim in index.victims]
     numbers = [f"V{number}" for number in range(1, len(specs) + 1)]
     for surrogate, attacks in rows.items():
-        table = _table(["Attack"], "Gradients", "RMS/255", *numbers, "Transfer")
+        table = new_table(["Attack"], "Gradients", "RMS/255", *numbers, "Transfer")
         for attack, seeds in attacks.items():
             table.add_row(*_study_row(attack, seeds, specs))
         fullest = max(attacks.values(), key=len)  # Ready-made images have one seed.

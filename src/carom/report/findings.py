@@ -7,8 +7,10 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
-from carom.errors import CaromError, suggest
-from carom.report.names import short_names
+from carom.audits.folder import AuditFolder
+from carom.audits.schema import AuditResults
+from carom.errors import CaromError
+from carom.report.names import plain_model, rename, short_names
 from carom.report.rows import Row, Run, Victims
 from carom.store.folder import RunFolder, within
 from carom.store.frames import attack_name, surrogate_name
@@ -16,7 +18,7 @@ from carom.store.schema import Results
 from carom.studies.folder import StudyFolder
 from carom.studies.schema import Cell, StudyIndex, StudyModel
 
-Reportable = str | PathLike[str] | Results | RunFolder | StudyFolder
+Reportable = str | PathLike[str] | Results | RunFolder | StudyFolder | AuditResults | AuditFolder
 
 _ROWS_NAMED = 3  # before a note that concerns only some rows
 
@@ -51,10 +53,7 @@ class Findings:
 
     def rename(self, names: Mapping[str, str]) -> None:
         """Replace some of the short names."""
-        for name, short in names.items():
-            if name not in self.short_names:
-                raise CaromError(f"These results have no model called {name!r}.{suggest(name, self.short_names)}")
-            self.short_names[name] = short
+        rename(self.short_names, names)
 
     @cached_property
     def _by_name(self) -> dict[tuple[str, str | None], Row]:
@@ -64,25 +63,30 @@ class Findings:
         return self._by_name.get((row.cell.surrogate, row.cell.baseline))
 
 
+def _path_of(folder: Reportable) -> Path:
+    return Path(folder) if isinstance(folder, str | PathLike) else folder.path
+
+
+def as_audit(folder: Reportable) -> AuditFolder | None:
+    audit = AuditFolder(_path_of(folder))
+    return audit if audit.manifest_file.is_file() else None
+
+
 def read_findings(folder: Reportable) -> Findings:
-    path = Path(folder) if isinstance(folder, str | PathLike) else folder.path
+    path = _path_of(folder)
     if StudyFolder(path).index_file.is_file():
         return _read_study(StudyFolder(path))
     if RunFolder(path).manifest_file.is_file():
         return _read_run(RunFolder(path))
-    raise CaromError(f"{path} has no run.json or study.json. Give the --out folder of carom run or carom study.")
-
-
-def _model(name: str, specs: list[str]) -> StudyModel:
-    return StudyModel(name=name, role=name, specs=specs, stand_in=False)
+    raise CaromError(f"{path} has no run.json or study.json, nor audit.json. Give the --out folder of a carom command.")
 
 
 def _read_run(folder: RunFolder) -> Findings:
     """A run is read as a study of one cell."""
     results = folder.results()
     attack = attack_name(results)
-    surrogate = _model(surrogate_name(results), [member.name for member in results.surrogates])
-    victims = [_model(name, [name]) for name in results.victims]
+    surrogate = plain_model(surrogate_name(results), [member.name for member in results.surrogates])
+    victims = [plain_model(name, [name]) for name in results.victims]
     cell = Cell(
         folder=".",
         surrogate=surrogate.name,

@@ -1,7 +1,6 @@
 """A few images of a run or a study: what was changed, and what each victim then saw."""
 
 import logging
-from collections import Counter
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -10,11 +9,12 @@ from torch import Tensor
 from carom.data.images import read_image
 from carom.report.exports import Entry
 from carom.report.findings import Findings
+from carom.report.names import ClassNames
 from carom.report.pictures import across_classes
 from carom.report.rows import Row, shared_images
 from carom.store.folder import within
 from carom.store.frames import mark
-from carom.store.schema import ABSTAINED, ImageRecord
+from carom.store.schema import ImageRecord
 from carom.studies.schema import StudyModel
 
 _IMAGES = 6
@@ -37,7 +37,7 @@ class Gallery:
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
         self.rows = _choose_rows(findings)
-        self._class_names = _first_synonyms(self.rows[0].folder.class_names() or [])
+        self._class_names = ClassNames(self.rows[0].folder.class_names())
 
         shared = set(shared_images(self.rows))
         records = [record for record in self.rows[0].folder.images() if record.id in shared]
@@ -48,9 +48,7 @@ class Gallery:
             self._add_answers(victim)
 
     def class_name(self, index: int) -> str:
-        if index == ABSTAINED:
-            return "(abstained)"
-        return self._class_names[index] if 0 <= index < len(self._class_names) else f"class {index}"
+        return self._class_names[index]
 
     def _read(self, record: ImageRecord) -> Example | None:
         """None where the images are gone: a folder is often sent without them."""
@@ -93,10 +91,3 @@ def _choose_rows(findings: Findings) -> list[Row]:
 
     chosen = sorted(alike, key=urgency, reverse=True)[:_ATTACKS]
     return [row for row in alike if row in chosen]
-
-
-def _first_synonyms(names: list[str]) -> list[str]:
-    """ImageNet's names are lists of synonyms. The first is enough, unless two classes share it."""
-    firsts = [name.partition(", ")[0] for name in names]
-    uses = Counter(firsts)
-    return [first if uses[first] == 1 else name for first, name in zip(firsts, names, strict=True)]

@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from carom.errors import CaromError, suggest
+from carom.store.schema import ABSTAINED
 from carom.studies.schema import StudyModel
 
 _SHORT_ENOUGH = 10
@@ -27,6 +29,25 @@ _FAMILIES = {
 _SIZES = re.compile(r"(?<=-)(tiny|small|base|large)\b")
 
 
+class ClassNames:
+    """What to call each class. ImageNet's names are lists of synonyms: the first will do, unless two share it."""
+
+    def __init__(self, names: Sequence[str] | None) -> None:
+        firsts = [name.partition(", ")[0] for name in names or []]
+        uses = Counter(firsts)
+        self._names = [first if uses[first] == 1 else name for first, name in zip(firsts, names or [], strict=True)]
+
+    def __getitem__(self, index: int) -> str:
+        if index == ABSTAINED:
+            return "(abstained)"
+        return self._names[index] if 0 <= index < len(self._names) else f"class {index}"
+
+
+def plain_model(name: str, specs: list[str]) -> StudyModel:
+    """A model that has no role in a study."""
+    return StudyModel(name=name, role=name, specs=specs, stand_in=False)
+
+
 def short_names(models: Sequence[StudyModel]) -> dict[str, str]:
     """For each model's name, its shortest form that no other model has.
 
@@ -46,6 +67,14 @@ def short_names(models: Sequence[StudyModel]) -> dict[str, str]:
             return {name: left[0] for name, left in forms.items()}
         for left in clashing:
             del left[0]
+
+
+def rename(short: dict[str, str], own: Mapping[str, str]) -> None:
+    """Replace some of the `short` names with the user's `own`."""
+    for name in own:
+        if name not in short:
+            raise CaromError(f"These results have no model called {name!r}.{suggest(name, short)}")
+    short.update(own)
 
 
 def _letters(name: str) -> str:

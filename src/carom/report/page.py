@@ -1,12 +1,14 @@
-"""Write report.html and the exports of a run or a study."""
+"""Write report.html and the exports of a run, a study or an audit."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+from carom.errors import CaromError
 from carom.report import saliency
+from carom.report.audit_page import AuditReport
 from carom.report.document import Document
 from carom.report.figures import build_charts
-from carom.report.findings import Reportable, read_findings
+from carom.report.findings import Reportable, as_audit, read_findings
 from carom.report.gallery import Gallery
 from carom.report.latex import to_float
 from carom.report.setup import facts, setup_tables
@@ -20,11 +22,16 @@ _EXPORTS = (
 
 
 def write_report(folder: Reportable, grad_cam: Sequence[str] = ()) -> Path:
-    """Write `report.html` and `exports/` into a run's or a study's folder, and return the page's path.
+    """Write `report.html` and `exports/` into the folder of a run, a study or an audit, and return the page's path.
 
     `grad_cam` names the models to draw Grad-CAM for. By default they are those of the folder's models that are
     published and already downloaded: a factory or a file that the folder names is never opened.
     """
+    audit = as_audit(folder)
+    if audit and grad_cam:
+        raise CaromError("An audit's report has no Grad-CAM maps. Leave out --grad-cam.")
+    if audit:
+        return AuditReport(audit).write()
     findings = read_findings(folder)
     gallery = Gallery(findings)
     explained = saliency.explain(gallery, grad_cam)

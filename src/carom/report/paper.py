@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from carom.errors import CaromError, suggest
+from carom.report.audit_page import AuditReport
 from carom.report.figures import build_charts
-from carom.report.findings import Findings, Reportable, read_findings
+from carom.report.findings import Findings, Reportable, as_audit, read_findings
 from carom.report.latex import to_float
 from carom.report.plotting import Plot
 from carom.report.setup import setup_tables
@@ -16,28 +17,35 @@ T = TypeVar("T")
 
 def to_latex(
     folder: Reportable,
-    table: str = "success",
+    table: str | None = None,
     *,
     intervals: bool = False,
     distortion: bool = False,
     names: Mapping[str, str] | None = None,
 ) -> str:
-    """A table of a run or a study, as a float for a two-column paper. It needs only the package booktabs.
+    """A table of a run, a study or an audit, as a float for a two-column paper. It needs only the package booktabs.
 
-    `table` is a name from `exports/`. `intervals` adds each rate's 95% interval, and `distortion` the columns L∞, RMS,
-    PSNR and SSIM. `names` gives models short names of your own.
+    `table` is a name from `exports/`, by default `success` or an audit's `accuracy`. `intervals` adds each rate's 95%
+    interval, and `distortion` the columns L∞, RMS, PSNR and SSIM. `names` gives models short names of your own.
     """
+    audit = as_audit(folder)
+    if audit:
+        chosen = _pick(AuditReport(audit, names).tables(), table or "accuracy", "table")
+        return to_float(chosen, audit.path.resolve().name, intervals)
     findings = _read(folder, names)
     tables = build_tables(findings) | setup_tables(findings)
-    return to_float(_pick(tables, table, "table"), findings.path.resolve().name, intervals, distortion)
+    return to_float(_pick(tables, table or "success", "table"), findings.path.resolve().name, intervals, distortion)
 
 
 def plot(folder: Reportable, figure: str | None = None, *, names: Mapping[str, str] | None = None) -> Plot:
-    """A matplotlib figure of a run or a study, sized for a two-column paper.
+    """A matplotlib figure of a run, a study or an audit, sized for a two-column paper.
 
     `figure` is a name from `exports/`. By default it is the first of `sweep-1`, `steps-1`, `gradients` and `heat-map`
-    that the results have. `names` gives models short names of your own.
+    that the results have, or an audit's `curve`. `names` gives models short names of your own.
     """
+    audit = as_audit(folder)
+    if audit:
+        return _pick({"curve": AuditReport(audit, names).curve}, figure or "curve", "figure")()
     findings = _read(folder, names)
     charts = build_charts(findings, build_tables(findings))
     if figure is None:

@@ -32,9 +32,9 @@ def thumbnail(image: Tensor, shrink: Image.Resampling = Image.Resampling.BICUBIC
 
 
 def perturbation(clean: Tensor, adversarial: Tensor) -> str:
-    """The change between two 8-bit images, for the page, with its largest value stretched to the full range."""
+    """The change between two images in 0..255, for the page, with its largest value stretched to the full range."""
     change = adversarial.float() - clean
-    stretched = 127.5 + 127.5 * change / change.abs().max().clamp(min=1)
+    stretched = 127.5 + 127.5 * change / change.abs().max().clamp(min=1e-6)
     # Averaging neighbours would fade a perturbation, which is mostly fine detail.
     return thumbnail(stretched.byte(), Image.Resampling.NEAREST)
 

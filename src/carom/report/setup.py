@@ -13,7 +13,7 @@ from carom.studies.schema import StudyModel, equal_cost_rule
 _DIGITS_OF_DIGEST = 16
 
 
-def _distinct(values: Iterable[object]) -> str:
+def distinct(values: Iterable[object]) -> str:
     return ", ".join(dict.fromkeys(map(str, values)))
 
 
@@ -24,27 +24,27 @@ def _goal(results: Results) -> str:
     return goals.get(results.target, f"a {results.target} target class")
 
 
-def _size(results: Results) -> str:
-    if results.size is None:
+def name_size(size: tuple[int, int] | None, resize: str = "bilinear") -> str:
+    if size is None:
         return "own sizes"
-    return "{}×{}".format(*results.size) + ("" if results.resize == "bilinear" else f" ({results.resize})")
+    return "{}×{}".format(*size) + ("" if resize == "bilinear" else f" ({resize})")
 
 
 def facts(findings: Findings) -> dict[str, str]:
     """The settings that every figure depends on. The data's path is left out, as the page is made to be sent."""
     runs = [run.results for row in findings.rows for run in row.runs]
-    counts = _distinct(f"{run.n:,}" for run in runs)
+    counts = distinct(f"{run.n:,}" for run in runs)
     seeds = dict.fromkeys(run.seed for run in runs)
-    machines = _distinct(f"{run.device} in {run.precision} precision" for run in runs if run.attack)
+    machines = distinct(f"{run.device} in {run.precision} precision" for run in runs if run.attack)
     cost_rule = equal_cost_rule(row.cell for row in findings.rows)
     return {
-        "Images": f"{counts} at {_distinct(map(_size, runs))}",
-        "Data": _distinct(run.data.layout for run in runs),
+        "Images": f"{counts} at {distinct(name_size(run.size, run.resize) for run in runs)}",
+        "Data": distinct(run.data.layout for run in runs),
         "Labels": "model-labelled" if runs[0].data.labels == "model" else "from the data",
-        "Budget": _distinct(row.budget for row in findings.rows),
+        "Budget": distinct(row.budget for row in findings.rows),
         **({"Equal cost": cost_rule} if cost_rule else {}),
-        "Success is": _distinct(map(_goal, runs)),
-        "Seeds" if len(seeds) > 1 else "Seed": _distinct(seeds),
+        "Success is": distinct(map(_goal, runs)),
+        "Seeds" if len(seeds) > 1 else "Seed": distinct(seeds),
         "Crafted on": machines or "unknown",
     }
 
@@ -186,8 +186,8 @@ def _tuning(findings: Findings) -> Table:
         runs = [run.results for row in rows for run in row.runs]
         record = {
             "surrogate": surrogate.name,
-            "precision": _distinct(run.precision for run in runs if run.attack),
-            "tuning": _distinct(name for run in runs for name in run.tuning),
+            "precision": distinct(run.precision for run in runs if run.attack),
+            "tuning": distinct(name for run in runs for name in run.tuning),
             "fallbacks": " ".join(dict.fromkeys(reason for run in runs for reason in run.fallbacks)),
         }
         if record["tuning"] or record["fallbacks"]:
