@@ -11,8 +11,8 @@ import torch
 EXAMPLE = Path(__file__).parents[1] / "examples/own_model"
 
 
-def victims(run):
-    return list(json.loads(Path("runs", run, "results.json").read_text(encoding="utf-8"))["victims"].values())
+def results(run):
+    return json.loads(Path("runs", run, "results.json").read_text(encoding="utf-8"))
 
 
 def test_from_training_to_results(tmp_path, monkeypatch, cli):
@@ -29,9 +29,12 @@ def test_from_training_to_results(tmp_path, monkeypatch, cli):
                 outcome = cli(*arguments)
                 assert not outcome.failed, outcome.error
 
-    (noise,), (transfer, defended), (white_box,) = map(victims, ("noise", "transfer", "white-box"))
+    (audited,) = results("audit")["models"].values()
+    (noise,) = results("noise")["victims"].values()
+    transfer, defended = results("transfer")["victims"].values()
     assert transfer["n"] == defended["n"] == 60
-    assert transfer["clean_correct"] >= 48
-    assert white_box["white_box"] and not transfer["white_box"]
-    assert noise["fooled"] + 10 < transfer["fooled"] <= white_box["fooled"]
+    assert audited["clean_correct"] == transfer["clean_correct"] >= 48
+    assert audited["curve"][0]["robust"] > audited["curve"][-1]["robust"] + 20
+    assert not transfer["white_box"]
+    assert noise["fooled"] + 10 < transfer["fooled"] <= 60 - audited["robust"]
     assert defended["defences"].startswith("jpeg(quality=50")
