@@ -77,6 +77,8 @@ def test_a_model_can_be_added_or_left_out(tmp_path):
         ({"norm": "l2"}, "norm"),
         ({"attack": "audit"}, "attack"),
         ({"seed": 1}, "seed"),
+        ({"resize": "nearest"}, "resizing"),
+        ({"size": 4}, "size"),
         ({"data": examples(13)}, "data"),
         ({"data": (examples(12)[0], examples(12)[1].roll(1))}, "data"),
         ({"model": {"mine": Before(lambda images: images * 0.9)}}, "preprocessing or code"),

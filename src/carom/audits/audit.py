@@ -19,7 +19,9 @@ from carom.models.model import Size
 from carom.runs.inputs import DataSource, open_inputs
 from carom.runs.job import describe, versions
 from carom.runs.sources import Models, NamedModel, name_models
+from carom.runs.task import check_resize
 from carom.store.files import Scratch, check_folder
+from carom.store.schema import Resize
 
 
 def audit(
@@ -34,6 +36,7 @@ def audit(
     limit: int | None = None,
     seed: int = 0,
     size: int | Size | None = None,
+    resize: Resize = "bilinear",
     labels: str | Path | None = None,
     label_base: int | None = None,
     pixel_max: float | None = None,
@@ -50,6 +53,7 @@ def audit(
     """
     attacks = _at_each_budget(attack, eps, norm)
     _check_numbers(require, seed)
+    check_resize(resize)
     models = name_models(model)
     if not models:
         raise CaromError("Give at least one model to audit.")
@@ -66,13 +70,14 @@ def audit(
         eps=[each.eps for each in attacks],
         norm=attacks[-1].norm,
         seed=seed,
+        resize=resize,
         data=DataSummary(source=inputs.source, digest=inputs.digest),
         versions=versions(),
     )
     resuming.check_settings(folder, manifest)
 
     # Every model is checked before the long work, with one in memory at a time.
-    plan = Plan(folder, inputs, attacks, int(seed), size, worker)
+    plan = Plan(folder, inputs, attacks, int(seed), size, resize, worker)
     first, *others = models
     for named in others:
         _checked_job(named, plan, accuracy_check)

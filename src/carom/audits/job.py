@@ -27,6 +27,7 @@ from carom.runs.sources import NamedModel
 from carom.runs.surrogates import LoadedSurrogate
 from carom.runs.task import Task
 from carom.store.files import Scratch
+from carom.store.schema import Resize
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Plan:
     attacks: Sequence[Attack]  # one for each budget, from the smallest up
     seed: int
     size: int | Size | None
+    resize: Resize
     worker: Worker
 
 
@@ -55,7 +57,7 @@ class ModelJob:
         self.plan = plan
         self.folder = plan.folder.model(named.name)
         self.scratch = Scratch(self.folder.path)
-        self.task = Task(plan.inputs, LoadedSurrogate([named], None, worker), plan.size)
+        self.task = Task(plan.inputs, LoadedSurrogate([named], None, worker), plan.size, plan.resize)
         self.probes = sizing(self.task).probes
         self.classifier = self.task.surrogate.classifier
         self.classifier.predict({"the first image": self.task.example}, self.task.classes)

@@ -36,6 +36,7 @@ def _settings(manifest: AuditManifest) -> dict[str, Any]:
         "attack": manifest.attack.recipe,
         **{f"attack {key}": value for key, value in manifest.attack.settings.items()},
         "seed": manifest.seed,
+        "resizing": manifest.resize,
     }
 
 

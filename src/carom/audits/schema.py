@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import BaseModel
 
 from carom.errors import CaromError
-from carom.store.schema import FORMAT, AttackInfo, DataInfo, FileText, Interval, Location, ModelInfo, Norm
+from carom.store.schema import FORMAT, AttackInfo, DataInfo, FileText, Interval, Location, ModelInfo, Norm, Resize
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -27,6 +27,7 @@ class AuditManifest(BaseModel):
     eps: list[float]  # rising
     norm: Norm
     seed: int
+    resize: Resize
     data: DataSummary
     versions: dict[str, str]
 

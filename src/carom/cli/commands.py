@@ -69,10 +69,7 @@ def run(
     std: o.Std = None,
     limit: o.Limit = None,
     size: Annotated[str | None, o.option("N or HxW pixels. By default the surrogate's.", o.DATA, metavar="N")] = None,
-    resize: Annotated[
-        Literal["bilinear", "bicubic", "lanczos", "nearest"],
-        o.option("The filter that brings images to that size.", o.DATA),
-    ] = "bilinear",
+    resize: o.Resize = "bilinear",
     labels: o.Labels = None,
     label_base: o.LabelBase = None,
     pixel_max: o.PixelMax = None,

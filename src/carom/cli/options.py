@@ -33,6 +33,9 @@ Data = Annotated[
 ]
 Out = Annotated[Path, option("The output folder. Repeating a command continues where it stopped.", DATA)]
 Limit = Annotated[int | None, option("Use only this many images.", DATA, metavar="N")]
+Resize = Annotated[
+    Literal["bilinear", "bicubic", "lanczos", "nearest"], option("The filter that brings images to that size.", DATA)
+]
 Labels = Annotated[
     str | None,
     option("A label file apart from the images; folders; or model, to ignore the data's.", DATA, metavar="FILE"),

@@ -93,7 +93,7 @@ def _facts(results: AuditResults) -> dict[str, str]:
     counts = distinct(f"{model.n:,}" for model in models)
     budgets = distinct(name_budget(eps, results.norm) for eps in results.eps)
     return {
-        "Images": f"{counts} at {distinct(name_size(model.size) for model in models)}",
+        "Images": f"{counts} at {distinct(name_size(model.size, results.resize) for model in models)}",
         "Data": distinct(model.data.layout for model in models),
         "Labels": distinct("model-labelled" if model.model_labelled else "from the data" for model in models),
         "Budget": f"{name_norm(results.norm)} {budgets}",

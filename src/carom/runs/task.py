@@ -28,12 +28,16 @@ _ACCURACY_SAMPLE = 24
 _PARTNER_POOL = 64
 
 
+def check_resize(resize: str) -> None:
+    if resize not in get_args(Resize):
+        raise CaromError(f"resize is {resize!r}. Choose from {', '.join(get_args(Resize))}.")
+
+
 class Task:
     def __init__(
         self, inputs: Inputs, surrogate: LoadedSurrogate, size: int | Size | None, resize: Resize = "bilinear"
     ) -> None:
-        if resize not in get_args(Resize):
-            raise CaromError(f"resize is {resize!r}. Choose from {', '.join(get_args(Resize))}.")
+        check_resize(resize)
         model = surrogate.model
         self.inputs = inputs
         self.surrogate = surrogate
