@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -94,6 +95,22 @@ def test_draws_repeat_and_the_callers_state_is_safe(go):
     assert np.array_equal(saved(go(careless, "again", surrogates=model, seeds=1), 0), saved(first, 1))
     go(careless, surrogates=model, seeds=[0, 1])  # Its own list has grown, which is no edit.
     assert calls == [3] * 6
+
+
+def test_a_model_that_cannot_be_copied_is_lent_and_restored(go):
+    def tuning(model, images, labels, eps):
+        cross_entropy(model.train()(images.requires_grad_()), labels).backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        return images
+
+    model = tiny.cnn()
+    model.lock = threading.Lock()
+    ((_, results),) = go(tuning, surrogates=model).results()
+    torch.testing.assert_close(model.state_dict(), tiny.cnn().state_dict(), rtol=0, atol=0)
+    assert not any(layer.training for layer in model.modules())
+    assert all(weight.grad is None for weight in model.parameters())
+    assert results.gradients == 1
+    assert "cannot be copied" in results.fallbacks[0]
 
 
 def test_an_edited_function_is_refused_and_a_broken_one_can_be_mended(go, tmp_path):

@@ -4,7 +4,7 @@ import inspect
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -174,15 +174,13 @@ class _GradientCounter:
 def _lent(reference: Reference, notes: list[str]) -> Iterator[nn.Module]:
     """A model that the function may change as it likes: a fresh copy, or else the model itself, restored afterwards."""
     model = reference.model
-    with ExitStack() as stack:
-        try:
-            lent = private_copy(model, reference.device)
-            stack.enter_context(preserved(model))  # The function may reach the original by a name of its own.
-        except Exception as error:  # The user's module may refuse in any way.
-            notes.append(f"{reference.name} cannot be copied ({describe(error)}), so it was lent and then restored.")
-            _log.info("%s", notes[-1])
-            stack.enter_context(preserved(model, weights=True))
-            lent = model
+    try:
+        lent = private_copy(model, reference.device)
+    except Exception as error:  # The user's module may refuse in any way.
+        notes.append(f"{reference.name} cannot be copied ({describe(error)}), so it was lent and then restored.")
+        _log.info("%s", notes[-1])
+        lent = model
+    with preserved(model, learns=True):  # Even beside a copy, the function may reach it by a name of its own.
         yield lent
 
 
