@@ -44,11 +44,10 @@ def rounded():
     return Before(lambda images: (images * 255).round() / 255)
 
 
-def examples(count=40, classes=2, on_grid=True):
+def examples(count=40, classes=2):
     """Mid-grey images, so that no budget here reaches 0 or 1. `linear` is wrong on every tenth."""
     images = 0.25 + 0.5 * torch.rand(count, *SHAPE, generator=torch.Generator().manual_seed(7))
-    if on_grid:
-        images = (images * 255).round() / 255
+    images = (images * 255).round() / 255
     labels = linear(classes=classes)(images).argmax(1)
     labels[::10] = (labels[::10] + 1) % classes
     return images, labels

@@ -90,7 +90,7 @@ def test_data_between_grey_levels_is_not_rounded(tmp_path, form):
     options = {"data": data, "eps": ["0.2/255", 1 / 255], "attack": "FGSM", "accuracy_check": False}
     results = carom.audit(model, out=tmp_path / "out", **options)
     assert (only(results).clean_correct, curve(only(results))) == (4, [4, 0])
-    assert "without rounding" in results.notes[-1]
+    assert any("without rounding" in note for note in results.notes)
 
     if form == "tensors":
         resized = carom.audit(carom.Model(model, size=4), out=tmp_path / "resized", size=8, **options)

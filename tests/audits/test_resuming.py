@@ -80,6 +80,7 @@ def test_a_model_can_be_added_or_left_out(tmp_path):
         ({"resize": "nearest"}, "resizing"),
         ({"size": 4}, "size"),
         ({"data": examples(13)}, "data"),
+        ({"data": (examples(12)[0] + 0.001, examples(12)[1])}, "data"),
         ({"data": (examples(12)[0], examples(12)[1].roll(1))}, "data"),
         ({"model": {"mine": Before(lambda images: images * 0.9)}}, "preprocessing or code"),
         ({"model": {"mine": sibling()}}, "weights"),

@@ -11,6 +11,7 @@ from math import ceil
 from carom.attacks.attack import Attack
 from carom.audits import pixels, resuming
 from carom.audits.attacking import Attacker, Case
+from carom.audits.budgets import ON_THE_GRID
 from carom.audits.folder import AuditFolder
 from carom.audits.schema import AuditRecord, ModelManifest
 from carom.audits.verdicts import Verdicts
@@ -31,7 +32,7 @@ from carom.store.schema import Resize
 
 _log = logging.getLogger(__name__)
 
-_IMAGES_JUDGED_AGAIN = 16
+_IMAGES_CHECKED_AGAIN = 16
 _SAME_MARGIN = 0.25  # Within this, another answer may come from another machine's rounding.
 
 
@@ -65,7 +66,9 @@ class ModelJob:
         self.manifest = self._measure()
         if self.folder.started():
             self._adopt()
-            self._judge_again()
+            for index, record in islice(self._saved(), _IMAGES_CHECKED_AGAIN):
+                self._check_floats(index, record)
+                self._judge_again(record)
 
     def _measure(self) -> ModelManifest:
         task = self.task
@@ -94,18 +97,31 @@ class ModelJob:
         resuming.check_model(self.plan.folder, stored, self.manifest)
         self.manifest = stored
 
-    def _judge_again(self) -> None:
-        """The probes are 8-bit and far from any boundary, so they miss edits that some saved worst cases show."""
+    def _saved(self) -> Iterator[tuple[int, AuditRecord]]:
+        """Each image that is done, with its index in the data."""
+        for unit, records in zip(self._units(), self._whole_units(), strict=True):
+            if records:
+                yield from ((index, record) for index, record in zip(unit, records, strict=True) if not record.skipped)
+
+    def _check_floats(self, index: int, record: AuditRecord) -> None:
+        """A Dataset's digest is of its images in 8 bits, so it does not show that they were rounded since."""
+        now = pixels.read_clean(self.task, index)
+        if isinstance(now, str) or (now.eight_bit and record.eight_bit):
+            return
+        before = pixels.read_saved(self.folder.files(record)[0], self.task.channels)
+        if before.shape != now.pixels.shape or (before - now.pixels).abs().max() * 255 > ON_THE_GRID:
+            raise resuming.other_data(self.plan.folder)
+
+    def _judge_again(self, record: AuditRecord) -> None:
+        """The probes are 8-bit and far from any boundary, so they miss edits that a saved worst case shows."""
         if self.manifest.draws > 1:
             return
-        saved = (record for records in self._whole_units() if records for record in records if not record.skipped)
-        for record in islice(saved, _IMAGES_JUDGED_AGAIN):
-            image = pixels.read_saved(self.folder.files(record)[1], self.task.channels)
-            eps = self.plan.attacks[-1].eps
-            before = record.verdict(eps)
-            (now,) = self.verdicts(image[None], [record.label], eps)
-            if now.correct != before.correct and abs((now.margin or 0) - (before.margin or 0)) > _SAME_MARGIN:
-                raise resuming.edited(self.plan.folder, self.named.name, "predictions")
+        image = pixels.read_saved(self.folder.files(record)[1], self.task.channels)
+        eps = self.plan.attacks[-1].eps
+        before = record.verdict(eps)
+        (now,) = self.verdicts(image[None], [record.label], eps)
+        if now.correct != before.correct and abs((now.margin or 0) - (before.margin or 0)) > _SAME_MARGIN:
+            raise resuming.edited(self.plan.folder, self.named.name, "predictions")
 
     def _units(self) -> list[range]:
         return in_units(self.manifest.data.count, self.manifest.unit)

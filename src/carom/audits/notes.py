@@ -18,9 +18,20 @@ def write_notes(results: AuditResults, left_out: int) -> list[str]:
             concerned.setdefault(note, []).append(name)
     everyone = len(results.models)
     notes = [note if len(names) == everyone else f"{first_few(names)}: {note}" for note, names in concerned.items()]
+    notes += _about_the_budgets(results)
     if left_out:
         notes.append(f"The folder also has the records of {left_out} more model(s). Name those too to compare them.")
     return notes
+
+
+def _about_the_budgets(results: AuditResults) -> Iterator[str]:
+    between = [name_budget(eps, results.norm) for eps in results.eps if eps and not is_whole_levels(eps, results.norm)]
+    if between:
+        budgets = "an L2 budget" if results.norm == "l2" else f"a budget of {' or '.join(between)}"
+        yield (
+            f"8 bits cannot express {budgets}, so there the images were judged and saved as floats, as the literature "
+            "does. An attacker who must send 8-bit files may break fewer."
+        )
 
 
 def _about_masking(model: ModelResult) -> Iterator[str]:
@@ -61,15 +72,8 @@ def _about_the_images(results: AuditResults, model: ModelResult) -> Iterator[str
             yield "The model gives every clean image the same class. Check its mean, deviation and input size."
     if model.skipped:
         yield skipped_note(model.skipped, model.data.count)
-    as_floats = [point.eps for point in model.curve if point.as_floats]
-    if any(is_whole_levels(eps, results.norm) for eps in as_floats):
+    if any(point.as_floats for point in model.curve if is_whole_levels(point.eps, results.norm)):
         yield "The data lies between grey levels, so it was attacked, judged and saved as floats, without rounding."
-    elif as_floats:
-        budgets = first_few([name_budget(eps, results.norm) for eps in as_floats])
-        yield (
-            f"8 bits cannot express the budget {budgets}, so there the images were judged and saved as floats, as the "
-            "literature does. An attacker who must send 8-bit files may break fewer."
-        )
     if model.rounded:
         yield (
             f"{model.rounded:,} of {model.n:,} images have more than 8 bits, and were rounded to 8 to be resized or "

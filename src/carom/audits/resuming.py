@@ -9,11 +9,13 @@ from carom.audits.schema import AuditManifest, ModelManifest
 from carom.errors import CaromError
 from carom.store.identity import difference
 
-_OTHER_DATA = "with different data: other files, pixels or labels"
-
 
 def _refusal(folder: AuditFolder, problem: str, fix: str = "or repeat the original command") -> CaromError:
     return CaromError(f"{folder.path} holds an audit {problem}, and was left untouched. Give another folder, {fix}.")
+
+
+def other_data(folder: AuditFolder) -> CaromError:
+    return _refusal(folder, "with different data: other files, pixels or labels")
 
 
 def edited(folder: AuditFolder, name: str, change: str) -> CaromError:
@@ -47,7 +49,7 @@ def check_settings(folder: AuditFolder, now: AuditManifest) -> None:
     stored = folder.manifest()
     _compare(folder, _settings(stored), _settings(now))
     if stored.data.digest != now.data.digest:
-        raise _refusal(folder, _OTHER_DATA)
+        raise other_data(folder)
 
 
 def check_input(folder: AuditFolder, stored: ModelManifest, now: ModelManifest) -> None:
@@ -65,4 +67,4 @@ def check_model(folder: AuditFolder, stored: ModelManifest, now: ModelManifest) 
     if stored.draws != now.draws:
         raise edited(folder, now.name, "randomness")
     if stored.data.digest != now.data.digest:
-        raise _refusal(folder, _OTHER_DATA)
+        raise other_data(folder)

@@ -73,6 +73,7 @@ class AuditReport:
             curve=document.show_plot("curve", self.curve()),
             tables=tables,
             fragile={name: most_fragile(self.folder, name, shown) for name in names},
+            short_names=self.short_names,
             class_names=self.class_names,
             name_budget=name_budget,
         )

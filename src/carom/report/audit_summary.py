@@ -57,6 +57,8 @@ def _figures(
     if len(models) <= _MODELS_LISTED:
         return listing(list(figures.values()))
     ranked = sorted(models, key=lambda name: rate(models[name]))
+    if rate(models[ranked[0]]) == rate(models[ranked[-1]]):
+        return f"{write(models[ranked[0]])} for all {len(models)} models"
     return f"between {figures[ranked[0]]} and {figures[ranked[-1]]}"
 
 

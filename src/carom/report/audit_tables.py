@@ -72,7 +72,7 @@ class AuditTables:
         return [Entry("Clean"), *(Entry(name_budget(eps, self.results.norm)) for eps in self._budgets)]
 
     def _heading(self, model: ModelResult, note: str = "") -> Entry:
-        return Entry(model.name, note, short=self.short_names[model.name])
+        return Entry(self.short_names[model.name], note)
 
     def _accuracy(self) -> Table:
         caption = "Accuracy in % of all images, clean and at each budget. Robust accuracy is an upper bound."
