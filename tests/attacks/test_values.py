@@ -1,5 +1,6 @@
 """Parts as Python values, and what identifies the user's own."""
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 
@@ -70,12 +71,15 @@ def test_losses_and_targets_that_cannot_work_are_refused():
 
 
 CODE = """
-import carom, torch
-WEIGHT = 2
-def helper(z): return z * WEIGHT
+import carom, logging, torch
+WEIGHT, ROWS, log = 2, range(3), logging.getLogger("theirs")
+def helper(z):
+    log.debug(ROWS)
+    return z * WEIGHT
 def loss(z, y): return -helper(z)[:, 0]  # a comment
 class Own(carom.View):
     table = torch.tensor([1.0, 2.0])
+    def __post_init__(self): vars(self)["low"] = 0.25
     def __call__(self, x, copies): return helper(x) * self.table[0]
 """
 
@@ -90,14 +94,18 @@ def settings_of(code):
     ("edit", "same"),
     [
         (("a comment", "another"), (True, True)),
-        (("WEIGHT = 2", "WEIGHT = 3"), (False, False)),
+        (("= 2,", "= 3,"), (False, False)),
+        (("range(3)", "range(4)"), (False, False)),
+        (("0.25", "0.5"), (True, False)),
         (("z * WEIGHT", "z / WEIGHT"), (False, False)),
         (("-helper", "helper"), (False, True)),
         (("[1.0, 2.0]", "[3.0, 2.0]"), (True, False)),
     ],
 )
 def test_the_users_code_is_part_of_the_settings(edit, same):
-    before, after = settings_of(CODE), settings_of(CODE.replace(*edit))
+    before = settings_of(CODE)
+    logging.getLogger(f"another, for {edit}")
+    after = settings_of(CODE.replace(*edit))
     assert (before[0] == after[0], before[1] == after[1]) == same
 
 

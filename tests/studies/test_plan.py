@@ -144,3 +144,9 @@ def test_a_file_as_notepad_saves_it(tmp_path):
     assert (study.title, study.victims, study.eps) == ("Größe", ["C:\\models\\v"], 8 / 255)
     (tmp_path / "study.toml").write_bytes(text.encode("utf-16"))
     assert read_study(tmp_path / "study.toml") == study
+
+
+def test_an_attack_can_run_on_one_surrogate_alone():
+    attacks = ["MI", {"name": "TGR", "surrogate": "b"}]
+    cells = plan_study(read_study({"surrogates": ["a", "b"], "victims": ["c"], "attacks": attacks})).index.cells
+    assert [(cell.surrogate, cell.attack) for cell in cells] == [("a", "MI"), ("b", "MI"), ("b", "TGR")]

@@ -1,9 +1,12 @@
 """Telling one version of a user's part or loss from another."""
 
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import partial
+from logging import Logger
+from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -73,17 +76,27 @@ def _contents(value: Any, own: bool) -> list[Any]:
             return [value.co_code, value.co_consts, value.co_names]
         case ModuleType():
             return [value.__name__]
+        case Logger():  # It leads to every other logger, and those come and go.
+            return [value.name]
         case FunctionType() | type() if _is_library(value) and not own:
             return [value.__module__, value.__qualname__]
         case FunctionType():
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *_globals_of(value)]
         case type():
-            members = [member for name, member in vars(value).items() if name == "__call__" or name[:2] != "__"]
+            members = [member for name, member in vars(value).items() if _decides_results(name)]
             return [*value.__bases__, *members]
         case nn.Module():
             return [type(value), repr(value), value.state_dict()]
-    return [type(value), getattr(value, "__name__", None), getattr(value, "__dict__", None)]
+    if hasattr(value, "__dict__") and not isinstance(value, PurePath):
+        return [type(value), getattr(value, "__name__", None), vars(value)]
+    # A range, a path or a dtype prints its value. An address says nothing, and changes.
+    return [type(value), re.sub(r"0x[0-9a-f]+", "", repr(value))]
+
+
+def _decides_results(name: str) -> bool:
+    """Python and dataclasses add members of their own to a class."""
+    return name in ("__call__", "__init__", "__post_init__", "__getitem__") or not name.startswith(("__", "_abc"))
 
 
 def _globals_of(function: FunctionType) -> list[Any]:

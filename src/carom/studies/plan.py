@@ -46,7 +46,7 @@ def plan_study(
     """`keep_step` holds where the study does not say."""
     roles = Roles(study, stand_ins, models or {})
     variants = all_variants(study, keep_step)
-    _check_image_folders(study, variants)
+    _check_surrogates(study, variants)
     paper = _printed_figures(study, [variant.label for variant in variants])
     baselines = {variant.label: _baseline(variant, variants) for variant in variants}
     victims, victims_left_out = _victims(study, roles)
@@ -119,17 +119,17 @@ def _surrogates(study: StudyFile, roles: Roles) -> tuple[list[tuple[StudyModel, 
     return list(by_name.values()), left_out
 
 
-def _check_image_folders(study: StudyFile, variants: list[Variant]) -> None:
-    """Ready-made images came from one surrogate, and that decides which victims are black boxes."""
+def _check_surrogates(study: StudyFile, variants: list[Variant]) -> None:
+    """A row may name its one surrogate. Ready-made images must, since that decides which victims are black boxes."""
     roles = list(dict.fromkeys(map(surrogate_role, study.surrogates)))
     for variant in variants:
-        if not isinstance(variant.attack, ReadyImages):
-            continue
         named = variant.entry.surrogate
         if named is not None and named not in roles:
             raise CaromError(
                 f"The surrogate of {variant.label}, {named!r}, is not in the study.{suggest(named, roles)}"
             )
+        if not isinstance(variant.attack, ReadyImages):
+            continue
         if named is None and len(roles) > 1 and "{surrogate}" not in variant.attack.path:
             raise CaromError(
                 f"The study has several surrogates, so say which one {variant.label} was crafted on: add "
@@ -140,9 +140,11 @@ def _check_image_folders(study: StudyFile, variants: list[Variant]) -> None:
 def _runs_on(surrogate: StudyModel, variants: list[Variant], seeds: list[int]) -> Iterator[PlannedRun]:
     for variant in variants:
         source = variant.attack
+        if variant.entry.surrogate not in (None, surrogate.role):
+            continue
         if not isinstance(source, ReadyImages):
             yield from (PlannedRun(variant, seed) for seed in dict.fromkeys(seeds))
-        elif variant.entry.surrogate in (None, surrogate.role):
+        else:
             # One set of images is one sample. Counted once for each seed, it would seem not to vary.
             for seed in dict.fromkeys(seeds if "{seed}" in source.path else seeds[:1]):
                 path = fill(source.path, {"surrogate": surrogate.role, "seed": seed})

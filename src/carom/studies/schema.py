@@ -88,7 +88,7 @@ class AttackEntry(Swept):
     function: TextOrObject = None  # "file.py:craft", or the function
     options: dict[str, Any] = {}  # more arguments for it
     images: Annotated[str | None, BeforeValidator(_text)] = None  # a folder that another tool filled
-    surrogate: str | None = None  # which of the study's those were crafted on
+    surrogate: str | None = None  # the only one of the study's that it runs on, or that those images came from
     label: str | None = None  # for tables; by default the name
     baseline: str | None = None  # the label of the attack to compare it with
 
@@ -100,8 +100,6 @@ class AttackEntry(Swept):
             raise ValueError("function is a function, or its place as in file.py:craft.")
         if self.options and self.function is None:
             raise ValueError("options are for a function. A part's arguments go in its name, as in NGI(k=3).")
-        if self.surrogate is not None and self.images is None:
-            raise ValueError("surrogate is for a folder of images. An attack runs on each of the study's surrogates.")
         return self
 
 
