@@ -128,7 +128,7 @@ class _Auditor:
         """Test the gradient near the clean image and near the worst point, and follow each stand-in that differs."""
         record = self.record
         context = self.context.take(rows).at("signs")
-        points = [signs.inner_point(x, context) for x in (context.clean, take(record.points, rows))]
+        points = [signs.near(x, context) for x in (context.clean, take(record.points, rows))]
         objective = lead_of(likeliest_rivals(context.read(points[1], wrt=None), 1)[:, 0])
         followed = []
         if self.has_gradient:

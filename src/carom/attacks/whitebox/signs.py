@@ -24,10 +24,12 @@ SIGNS = {
 }
 """Each sign of masked gradients, and a sentence that explains it."""
 
-_DIRECTIONS = 8
 _RADIUS = 0.25  # In ε.
-# The mismatch is about 0.1 on ReLU networks, and about 1 behind ripples.
-_MISMATCH = 0.55
+_DIRECTIONS = 3
+# Along its gradient, a ReLU network gains 0.6 to 1.3 times what is predicted. Behind ripples it gains 0 to 0.4.
+_TOO_LITTLE = 0.5
+_TOO_MUCH = 2.5
+_TOO_MUCH_AT_RANDOM = 4.0
 _ALIKE = 0.9
 
 
@@ -47,26 +49,30 @@ def are_alike(one: Tensor, other: Tensor) -> Tensor:
     return (unit(one, "l2") * unit(other, "l2")).mean((1, 2, 3)) > _ALIKE
 
 
-def inner_point(x: Tensor, context: Context) -> Tensor:
-    """A point near x that leaves room for `misleads` to stay within [0,1]."""
-    room = min(_RADIUS * context.eps, 0.5)
-    return x.clamp(room, 1 - room)
+def near(x: Tensor, context: Context) -> Tensor:
+    """A point near x, off the kinks that flat backgrounds lie on, with room for `misleads` to stay within [0,1]."""
+    room = min(_RADIUS * context.eps, 0.25)
+    return x.clamp(2 * room, 1 - 2 * room) + context.draws.uniform("noise", x.shape[1:], -room, room)
 
 
 def misleads(x: Tensor, gradient: Tensor, objective: Objective, context: Context) -> Tensor:
-    """Whether the objective's changes along a few random directions are far from what the gradient predicts."""
+    """Whether the objective changes by far less or more than the gradient predicts."""
 
-    def value(point: Tensor) -> Tensor:
-        with seeded(x.device, 0):
-            return value_of(objective, point.clamp(0, 1), context)
+    def change_along(direction: Tensor) -> tuple[Tensor, Tensor]:
+        """The step across x, and the change in the objective."""
+        ends = [x.add(direction, alpha=side * _RADIUS * context.eps).clamp_(0, 1) for side in (-1, 1)]
+        values = []
+        for end in ends:
+            with seeded(x.device, 0):
+                values.append(value_of(objective, end, context).double())
+        return (ends[1] - ends[0]).double(), values[1] - values[0]
 
-    found = []
-    predicted = []
-    for number in range(_DIRECTIONS):
-        change = _RADIUS * context.eps * context.at(number).noise(x, 1).sign()
-        found.append(value(x + change) - value(x - change))
-        predicted.append(2 * (gradient * change).sum((1, 2, 3)))
-    changes = torch.stack(found).double()
-    predictions = torch.stack(predicted).double()
-    size = changes.norm(dim=0).maximum(predictions.norm(dim=0))
-    return (changes - predictions).norm(dim=0) > _MISMATCH * size
+    step, gain = change_along(context.direction(gradient))
+    predicted = (gradient * step).sum((1, 2, 3))
+    is_wrong = (gain < _TOO_LITTLE * predicted) | (gain > _TOO_MUCH * predicted)
+
+    # A gradient can be right along itself, and miss a branch that matters more.
+    noises = [change_along(context.at(number).noise(x, 1).sign()) for number in range(_DIRECTIONS)]
+    found = sum(change.square() for _, change in noises)
+    expected = sum((gradient * step).square().sum((1, 2, 3)) for step, _ in noises)
+    return is_wrong | (found > _TOO_MUCH_AT_RANDOM**2 * expected)
