@@ -136,10 +136,9 @@ def test_the_size_of_the_logits_changes_nothing(scale):
 def test_no_result_depends_on_the_batch():
     model = before(ripple(0.003, 2000), LINEAR)
     attack = carom.attack("audit", eps=0.3, norm="l2")
-    together = attack.craft(model, X[:8], Y[:8])
-    rows = [6, 1, 3, 0, 2]
+    together = attack.craft(model, X, Y)
+    rows = [together.findings["stage"].index(stage) for stage in (None, "straight-through")]
     apart = attack.craft(model, X[rows], Y[rows])
-    assert len(set(apart.findings["broken"])) == 2
     assert_same(apart.images, together.images[rows])
     assert torch.equal(apart.spent, together.spent[rows])
     for topic in ("stage", "signs"):
@@ -157,6 +156,23 @@ def test_a_random_model_is_attacked_on_average_and_judged_on_fresh_draws():
     assert abs(int(standing.sum()) - survivors(linear(2), worst, labels)) <= 1
     assert set(crafted.findings["signs"]) == {("random",)}
     assert "EOT" in crafted.findings["stage"]
+
+
+def test_a_random_defence_shows_no_other_sign():
+    model = carom.defend("rs(sigma=0.05,votes=3,samples=2,alpha=1)", linear(2))
+    crafted = carom.attack("audit", eps=0.01).craft(model, X[:3], linear(2)(X[:3]).argmax(1))
+    assert False in crafted.findings["broken"]
+    assert set(crafted.findings["signs"]) == {("random",)}
+
+
+def test_a_mask_holds_and_the_rest_is_used_in_full():
+    mask = torch.zeros(1, 1, 6, 6, dtype=torch.bool)
+    mask[..., :3, :] = True
+    adversarial = carom.attack("audit", eps=0.3, norm="l2")(LINEAR, X, Y, mask=mask)
+    assert torch.equal(adversarial[..., 3:, :], X[..., 3:, :])
+    standing = LINEAR(adversarial).argmax(1) == Y
+    lengths = (adversarial - X)[standing].flatten(1).norm(dim=1)
+    torch.testing.assert_close(lengths, torch.full_like(lengths, 0.3), rtol=1e-3, atol=0)
 
 
 def test_the_verdict_is_on_the_image_as_it_will_be_saved():
@@ -198,8 +214,12 @@ def test_bpda_is_the_straight_through_gradient(name, model, by_hand):
     assert_same(found, carom.attack("MI", steps=3)(by_hand, X[:4], Y[:4]))
 
 
-def test_eot_averages_the_gradients_before_their_sign():
-    adversarial = carom.attack("EOT(n=5)-I", eps=EPS, steps=1)(before(noisy(0.3), Spy(CNN)), X[:1], Y[:1])
-    draws = SEEN[-1].requires_grad_()
+def test_eot_averages_the_gradients_of_separate_calls_before_their_sign():
+    def shaken(x):
+        return x + 0.3 * torch.randn_like(x[0])  # One draw for the whole batch, as torchvision's transforms make.
+
+    adversarial = carom.attack("EOT(n=5)-I", eps=EPS, steps=1)(before(shaken, Spy(CNN)), X[:1], Y[:1])
+    draws = torch.cat(SEEN[-5:]).requires_grad_()
+    assert len(draws.unique(dim=0)) == 5
     nn.functional.cross_entropy(CNN(draws), Y[:1].repeat(5)).backward()
     assert_same(adversarial, (X[:1] + EPS * draws.grad.sum(0).sign()).clamp(0, 1))

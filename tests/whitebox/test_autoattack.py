@@ -167,6 +167,15 @@ def test_few_classes_are_enough(name, classes, norm, eps):
     assert (adversarial - X).flatten(1).norm(math.inf if norm == "linf" else 2, dim=1).max() <= eps + 1e-12
 
 
+def test_apgd_t_reaches_the_third_of_three_classes():
+    """Divided by z₍₁₎ − z₍₃₎, that class's lead would be −1 everywhere."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(4, 3)).double()
+    model[1].weight.data = torch.tensor([[0.0], [0], [1]]).double().expand(3, 4).clone()
+    model[1].bias.data = torch.tensor([0, -0.01, -2.39]).double()
+    image = torch.full((1, 1, 2, 2), 0.5).double()
+    assert model(carom.attack("APGD-T", eps=0.1, steps=5)(model, image, [0])).argmax() == 2
+
+
 def test_each_member_gets_only_the_images_that_are_left():
     labels = torch.stack([Y[0], (Y[1] + 1) % 10])
     crafted = carom.attack("AutoAttack(queries=7)", eps=1e-5, steps=2).craft(MODEL, X[:2], labels)

@@ -147,6 +147,10 @@ class Context:
         bound = [Bound(edit, np.arange(len(self.images))) for edit in edits]
         return replace(self, query=replace(self.query, edits=(*self.query.edits, *bound)))
 
+    def repeated(self, count: int) -> Self:
+        """The same, with every reading a mean over `count` times as many calls of the model."""
+        return replace(self, query=replace(self.query, repeats=self.query.repeats * count))
+
     def unmasked(self, through: Through) -> Self:
         """The same, with stand-ins for the steps that hide the gradient. The part must set `runs_untuned`."""
         return replace(self, query=replace(self.query, unmasked=through))

@@ -124,7 +124,15 @@ class Engine:
         """
         if query.wrt and self.no_gradient and not query.unmasked:
             raise CaromError(self.no_gradient)
-        means = _Means(len(x), copier.count)
+        means = _Means(len(x), copier.count * query.repeats)
+        for repeat in range(query.repeats):
+            self._add_copies(means, x, query, images, draws.at("repeat", repeat) if repeat else draws, copier, brief)
+        labels, targets = take((self.labels, self.targets), images)
+        return means.into(Reading(labels, targets, images, np.arange(len(x))))
+
+    def _add_copies(
+        self, means: "_Means", x: Tensor, query: Query, images: Indices, draws: Draws, copier: Copier, brief: bool
+    ) -> None:
         start = 0
         while start < len(x) * copier.count:
             stop = min(start + self._surrogate.chunk, len(x) * copier.count)
@@ -156,8 +164,6 @@ class Engine:
             means.add_reading(reading, rows, brief)
             self._count(images[rows], query)
             start = stop
-        labels, targets = take((self.labels, self.targets), images)
-        return means.into(Reading(labels, targets, images, np.arange(len(x))))
 
     def _baseline(self, batch: Batch, query: Query, copier: Copier, numbers: Indices) -> dict[Site, Tensor]:
         """The features of the baseline's copies with these numbers, from a pass that stops at its last layer."""

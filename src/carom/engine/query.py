@@ -158,6 +158,8 @@ class Query:
     """Whether a first backward pass runs for the edits to watch. It counts as a gradient."""
     unmasked: Through | None = None
     """Which of the model's steps get a stand-in on the way back."""
+    repeats: int = 1
+    """Over how many calls of a random model to average. One call may make a single draw for its whole batch."""
     baseline: Baseline | None = None
     origins: bool = False
     """Whether the objective needs to know where the views moved the pixels."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from carom.attacks.budget import normalise, unit
+from carom.attacks.budget import normalise
 from carom.attacks.context import Context
 from carom.attacks.estimators.base import State
 from carom.attacks.losses import Loss, logit_of, rival_logit
@@ -32,10 +32,10 @@ class DLR(Loss):
 
 
 def _spread(logits: Tensor, depth: int) -> Tensor | float:
-    """z₍₁₎ minus the mean of z₍₃₎ to z₍depth₎, or of as many as there are. Two classes have only their margin."""
-    if logits.shape[1] < 3:
+    """z₍₁₎ minus the mean of z₍₃₎ to z₍depth₎, or 1 if there are too few classes for that."""
+    if logits.shape[1] < depth:
         return 1.0
-    top = logits.topk(min(depth, logits.shape[1])).values
+    top = logits.topk(depth).values
     return top[:, 0] - top[:, 2:].mean(1) + 1e-12
 
 
@@ -119,7 +119,7 @@ class APGD(Update):
             noise = draws.uniform("noise", origin.shape[1:], -1, 1)
             noise = noise / noise.abs().amax((1, 2, 3), keepdim=True)
         else:
-            noise = unit(draws.normal("noise", origin.shape[1:]), "l2")
+            noise = context.direction(draws.normal("noise", origin.shape[1:]))
         start = context.project(origin + context.eps * noise)
         return choose(context.fools(origin), origin, start) if self._stops(context) else start
 

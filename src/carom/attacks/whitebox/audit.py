@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from carom.attacks.context import Context
@@ -14,9 +15,9 @@ from carom.attacks.loop import finish
 from carom.attacks.part import register
 from carom.attacks.views.base import Copies, View
 from carom.attacks.whitebox import signs
-from carom.attacks.whitebox.adaptive import EOT
-from carom.attacks.whitebox.climbing import MOST_STEPS, Guide, Search
-from carom.attacks.whitebox.margins import lead_of, likeliest_rivals
+from carom.attacks.whitebox.climbing import MOST_STEPS, Climb, Guide, Search
+from carom.attacks.whitebox.differences import estimated_gradient
+from carom.attacks.whitebox.margins import lead_of, likeliest_rivals, margin, random_direction
 from carom.attacks.whitebox.square import Square
 from carom.attacks.whitebox.stages import CLEAN, Record, Staged
 from carom.attacks.whitebox.thresholds import Thresholds
@@ -41,7 +42,7 @@ STAGES = {
     AVERAGED: "Following the gradient, averaged over the model's random draws.",
     STRAIGHT_THROUGH: "Following a gradient that skips rounding, saturation, a vote or preprocessing (BPDA).",
     SMOOTHED: "Following the gradient, averaged over nearby images.",
-    GRADIENT_FREE: "A random search that uses only the model's scores (Square).",
+    GRADIENT_FREE: "Searching with the model's scores alone (Square, and gradients estimated from differences).",
 }
 """The stages in their order, and a sentence that explains each."""
 
@@ -51,7 +52,8 @@ _NEIGHBOURS = 4
 _MASKED_REACH = 2.0
 _CLEARLY = 0.05  # Of the clean margin: by how much a stand-in must get further for that to be a sign.
 _QUERIES = (500, 1000, 2000, 3500, 5000)
-_HOPE = 4.0  # A search goes on while what it lacks is within so many times its last gain.
+_ESTIMATED_STEPS = 50
+_HOPES = (4, 3, 2, 0)  # After each round, a search goes on if it lacks less than so many times that round's gain.
 
 
 @register
@@ -65,7 +67,7 @@ class Audit(Staged):
     effort: int = argument(1, "multiplies the length of every search", 1, 5)
 
     def cost(self, step: int, steps: int) -> int:
-        probes = 2 * (1 + len(_STAND_INS))
+        probes = 2 * (2 + signs.MOST_GRADIENTS + len(_STAND_INS))
         return probes + (3 + len(_STAND_INS)) * _DRAWS * MOST_STEPS * self.effort
 
     def run(self, context: Context) -> Tensor:
@@ -91,6 +93,7 @@ class _Auditor:
         self.has_gradient = not context.engine.no_gradient
         self.record = Record(context, thorough=True)
         self.signs = {sign: np.zeros(len(context.images), dtype=np.bool_) for sign in signs.SIGNS}
+        self.has_stand_in = np.zeros(len(context.images), dtype=np.bool_)
         self.signs[signs.RANDOM][:] = self.random
         self.signs[signs.NO_GRADIENT][:] = not self.has_gradient
 
@@ -101,7 +104,7 @@ class _Auditor:
                 self._search(Guide(AVERAGED if self.random else MARGIN, self._averaged), record.standing())
             if record.stands.any():
                 self._unmask(record.standing())
-            masked = np.any([found for sign, found in self.signs.items() if sign != signs.RANDOM], axis=0)
+            masked = self._masked()
             self._cross_thresholds(record.standing(np.flatnonzero(masked)))
             self._smooth(record.standing(np.flatnonzero(self.signs[signs.MISLEADING])))
             self._search_without_gradients(record.standing(np.flatnonzero(masked)))
@@ -112,10 +115,13 @@ class _Auditor:
         self.context.engine.ledger.excuse(self.context.images)
         return record.close()
 
+    def _masked(self) -> NDArray[np.bool_]:
+        return np.any([found for sign, found in self.signs.items() if sign != signs.RANDOM], axis=0)
+
     def _averaged(self, context: Context, through: Through | None = None) -> Context:
         """carom's own random defences already average some draws."""
         context = context.unmasked(through) if through else context
-        return context.through(EOT(max(_DRAWS // context.engine.samples, 1))) if self.random else context
+        return context.repeated(max(_DRAWS // context.engine.samples, 1)) if self.random else context
 
     def _search(self, guide: Guide, rows: Indices) -> None:
         if len(rows):
@@ -129,14 +135,18 @@ class _Auditor:
         record = self.record
         context = self.context.take(rows).at("signs")
         points = [signs.near(x, context) for x in (context.clean, take(record.points, rows))]
-        objective = lead_of(likeliest_rivals(context.read(points[1], wrt=None), 1)[:, 0])
+        reading = context.read(points[1], wrt=None)
+        lead = lead_of(likeliest_rivals(reading, 1)[:, 0])
+        # Gradients are compared on all classes at once, since any of them may be the one that is saturated.
+        objective = random_direction(reading.logits.shape[1], context)
         followed = []
         if self.has_gradient:
             followed.append([signs.gradient_at(x, objective, context) for x in points])
-            for x, gradient in zip(points, followed[0], strict=True):
+            for x in points:
+                gradient = signs.gradient_at(x, lead, context)
                 is_zero = signs.is_zero(gradient)
                 self._note(signs.ZERO_GRADIENT, rows, is_zero)
-                self._note(signs.MISLEADING, rows, signs.misleads(x, gradient, objective, context) & ~is_zero)
+                self._note(signs.MISLEADING, rows, signs.misleads(x, gradient, lead, context) & ~is_zero)
 
         for through in _STAND_INS:
             try:
@@ -147,12 +157,15 @@ class _Auditor:
                 _log.info("The model fails under BPDA through %s, so that is left out. %s", through, describe(error))
                 continue
             differs = _is_new(gradients, followed).cpu().numpy()
+            if through == "preprocessing":  # Skipping a blur or a crop changes the gradient too, to no purpose.
+                differs &= self._masked()[rows]
             followed.append(gradients)
             self._follow_stand_in(through, record.standing(rows[differs]))
 
     def _follow_stand_in(self, through: Through, rows: Indices) -> None:
         record = self.record
         before = take(record.margins, rows)
+        self.has_stand_in[rows] = True
         asking = partial(self._averaged, through=through)
         self._search(Guide(STRAIGHT_THROUGH, asking, exact=through != "vote", reach=_MASKED_REACH), rows)
         if self.has_gradient:
@@ -171,7 +184,7 @@ class _Auditor:
 
     def _smooth(self, rows: Indices) -> None:
         def asking(context: Context) -> Context:
-            return context.through(_Neighbours(_DRAWS if self.random else _NEIGHBOURS))
+            return context.through(_Neighbours(_NEIGHBOURS)).repeated(_DRAWS // _NEIGHBOURS if self.random else 1)
 
         self._search(Guide(SMOOTHED, asking, exact=False, momentum=0.9), rows)
 
@@ -181,13 +194,24 @@ class _Auditor:
         rows = self._square(rows, 0, _QUERIES[0])
         if self.random:
             return  # Noise drowns the effect of the small squares that follow.
-        # Where gradients did no better than a short search, the search is all that there is.
-        unguided = np.isin(record.stages, (CLEAN, GRADIENT_FREE))
-        for first, last in pairwise(_QUERIES):
+        # Where no gradient, even an estimated one, does better than a short search, the search is all that there is.
+        unguided = (record.stages == GRADIENT_FREE) | ((record.stages == CLEAN) & ~self.has_stand_in)
+        before = record.margins.clone()
+        self._estimate(rows[unguided[rows]])
+        unguided &= ~(record.margins > before).cpu().numpy()
+        rows = record.standing(rows)
+        for (first, last), hope in zip(pairwise(_QUERIES), _HOPES, strict=False):
             before = record.margins.clone()
             rows = self._square(rows, first, last)
-            hopeful = (-record.margins < _HOPE * (record.margins - before)).cpu().numpy()
+            hopeful = (-record.margins < hope * (record.margins - before)).cpu().numpy()
             rows = rows[(hopeful | unguided)[rows]]
+
+    def _estimate(self, rows: Indices) -> None:
+        if len(rows):
+            guide = Guide(GRADIENT_FREE, self._averaged, momentum=0.9, estimate=estimated_gradient)
+            context = self.context.take(rows).at("estimated").raising(margin)
+            height = finish(Climb(guide, stride=1.0), context.clean, _ESTIMATED_STEPS * self.effort, context).state
+            self.record.offer(GRADIENT_FREE, rows, height.x)
 
     def _square(self, rows: Indices, first: int, last: int) -> Indices:
         """Spend the queries `first` to `last` on these rows, and return those that still stand."""

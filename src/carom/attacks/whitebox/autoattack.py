@@ -11,7 +11,6 @@ from carom.attacks.estimators.base import Estimator, Plain
 from carom.attacks.losses import CE, Loss
 from carom.attacks.part import count, register
 from carom.attacks.rules.base import Rule, Update
-from carom.attacks.whitebox.adaptive import EOT
 from carom.attacks.whitebox.apgd import APGD, DLR, targeted_dlr
 from carom.attacks.whitebox.fab import FAB
 from carom.attacks.whitebox.margins import lead_of, likeliest_rivals
@@ -124,5 +123,5 @@ class AutoAttack(_Sequence):
 def _apgd(record: Record, loss: Loss, base: Estimator | Plain, steps: int, draws: int) -> None:
     rows = record.standing()
     if len(rows):
-        context = record.context.take(rows).pursuing(loss).through(EOT(draws))
+        context = record.context.take(rows).pursuing(loss).repeated(draws)
         record.attempt(f"APGD-{loss.name}", APGD(base=base), steps, rows, context)

@@ -9,17 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from carom.attacks.budget import normalise
+from carom.attacks.budget import masked, normalise
 from carom.attacks.context import Context
 from carom.attacks.loop import finish
 from carom.attacks.rules.base import Move, Rule, accumulate
 from carom.attacks.whitebox.apgd import choose
 from carom.attacks.whitebox.geometry import nearest_within
-from carom.attacks.whitebox.margins import confirmed, lead_of, leads, likeliest_rivals, margin, value_of
+from carom.attacks.whitebox.margins import (
+    confirmed,
+    lead_of,
+    leads,
+    likeliest_rivals,
+    margin,
+    random_direction,
+    value_of,
+)
 from carom.attacks.whitebox.signs import is_zero
 from carom.attacks.whitebox.stages import Record, move_to
 from carom.draws import Indices, to_device
-from carom.engine.query import INPUT, Objective, Reading, take
+from carom.engine.query import INPUT, Reading, take
 
 Start = Literal["clean", "corner", "detour", "best"]
 
@@ -51,6 +59,7 @@ _RETRIES = (
     Retry(0, 0.05, 20, "detour"),
     Retry(0, 0.04, 60, "corner"),
 )
+_RANDOM_RETRIES = 2  # A random model's noise hides the small differences that the others look for.
 _POLISH_STEPS = 30
 _POLISH_STRIDE = 0.5
 
@@ -73,6 +82,8 @@ class Guide:
     """Widens every retry's reach, for a guide whose first climbs say less of what later ones will find."""
     jump: Callable[[Tensor, Context], Tensor] | None = None
     """In place of a step: the best point for a given gradient."""
+    estimate: Callable[[Tensor, Context], Tensor] | None = None
+    """In place of the model's gradient at a point."""
 
 
 class Height(NamedTuple):
@@ -96,12 +107,15 @@ class Climb(Rule):
     stride: float = 2.0
 
     def step(self, x: Tensor, state: Height | None, context: Context) -> tuple[Move, Height]:
+        guide = self.guide
         is_last = context.step == context.steps - 1
-        reading = self.guide.asking(context).read(x, wrt=None if is_last and self.guide.exact else INPUT)
+        looks_only = guide.exact and (is_last or guide.estimate)
+        reading = guide.asking(context).read(x, wrt=None if looks_only else INPUT)
         height = self._after(x, reading, state, context)
         if is_last:
             return move_to(x, x, context), height
-        momentum = accumulate(height.momentum, self.guide.momentum, normalise(reading.gradient))
+        gradient = guide.estimate(x, context) if guide.estimate else reading.gradient
+        momentum = accumulate(height.momentum, guide.momentum, normalise(masked(gradient, context.mask)))
         done = height.done | is_zero(momentum)
         return move_to(self._next(x, momentum, context), x, context, done), height._replace(
             momentum=momentum, done=done
@@ -115,7 +129,6 @@ class Climb(Rule):
         return nearest_within(context.ball, x.add(context.direction(momentum), alpha=size))
 
     def _after(self, x: Tensor, reading: Reading, state: Height | None, context: Context) -> Height:
-        assert reading.value is not None
         here = Height(x, reading.value, leads(reading), x.new_zeros(len(x), dtype=torch.bool))
         if not context.judge.random:
             margins = here.leads.amax(1) if self.guide.exact else value_of(margin, x, context)
@@ -159,12 +172,13 @@ class Search:
         self._climb(everyone, None, _FIRST_STEPS, "corner")
         for rivals in self._rivals.T:
             self._climb(everyone, rivals, _RIVAL_STEPS, "clean")
-        for retry in _RETRIES:
+        is_random = self._record.context.judge.random
+        for retry in _RETRIES[:_RANDOM_RETRIES] if is_random else _RETRIES:
             if retry.rank < self._rivals.shape[1]:
                 shortfalls, rivals = self._shortfalls().sort(dim=1, stable=True)
                 near = shortfalls[:, retry.rank] < retry.reach * self._guide.reach
                 self._climb(near.cpu().numpy(), rivals[:, retry.rank], retry.steps, retry.start)
-        if self._record.context.judge.random:
+        if is_random:
             self._climb(everyone, None, _POLISH_STEPS, "best")
 
     def _shortfalls(self) -> Tensor:
@@ -198,12 +212,5 @@ class Search:
         if start == "corner":
             return corner
         # Random pixels all give much the same logits. A random direction among the logits leads somewhere else.
-        weights = context.draws.uniform("weights", self._clean_leads.shape[1:], -1, 1)
-        return finish(Climb(self._guide), corner, _DETOUR_STEPS, context.raising(_weighted(weights))).state.x
-
-
-def _weighted(weights: Tensor) -> Objective:
-    def weighted_sum(reading: Reading) -> Tensor:
-        return (reading.logits * reading.of(weights)).sum(1)
-
-    return weighted_sum
+        objective = random_direction(self._clean_leads.shape[1], context)
+        return finish(Climb(self._guide), corner, _DETOUR_STEPS, context.raising(objective)).state.x

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from carom.attacks.budget import masked
 from carom.attacks.context import Context
 from carom.attacks.estimators.base import State
 from carom.attacks.rules.base import Move, Update
@@ -37,8 +38,7 @@ class FAB(Update):
         clean = context.clean
         found = state or Found(clean, x.new_zeros(len(x), dtype=torch.bool))
         reading, below = self.base.read(x, found.below, context)
-        assert reading.value is not None
-        goal = self._across(x, clean, reading.value, reading.gradient, context)
+        goal = self._across(x, clean, reading.value, masked(reading.gradient, context.mask), context)
 
         crossed = value_of(margin, goal, context) > 0
         fooled = context.among(crossed & (length(goal - clean, context.norm) <= context.eps)).fools(goal)

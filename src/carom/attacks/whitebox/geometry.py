@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from carom.attacks.budget import Ball, Norm
+from carom.attacks.budget import Ball, Norm, masked
 
 _MOST_ROUNDS = 50
 
@@ -45,7 +45,7 @@ def nearest_within(ball: Ball, x: Tensor) -> Tensor:
     """
     if ball.norm == "linf":
         return ball.project(x)
-    offset = x - ball.centre
+    offset = masked(x - ball.centre, ball.mask)
     squared_scale = _fill(offset.square(), _room(ball.centre, offset).square(), ball.radius**2 * x[0].numel(), rounds=4)
     return (ball.centre + offset * squared_scale.clamp(0, 1).sqrt()).clamp_(0, 1)
 

@@ -27,6 +27,17 @@ def lead_of(rivals: Tensor) -> Objective:
     return lead
 
 
+def random_direction(classes: int, context: Context) -> Objective:
+    """A sum of the logits with random weights for each row. They add up to 0, so a shift of all logits is lost."""
+    weights = context.draws.uniform("weights", (classes,), -1, 1)
+    weights -= weights.mean(1, keepdim=True)
+
+    def weighted_sum(reading: Reading) -> Tensor:
+        return (reading.logits * reading.of(weights)).sum(1)
+
+    return weighted_sum
+
+
 def leads(reading: Reading) -> Tensor:
     """Every class's lead over the label. The label's own is −∞."""
     labels = reading.labels[:, None]
@@ -43,9 +54,7 @@ def likeliest_rivals(reading: Reading, count: int) -> Tensor:
 
 def value_of(objective: Callable[[Reading], Tensor], x: Tensor, context: Context) -> Tensor:
     """The objective at x, from a forward pass alone."""
-    value = context.read(x, objective, wrt=None).value
-    assert value is not None
-    return value
+    return context.read(x, objective, wrt=None).value
 
 
 def confirmed(x: Tensor, margins: Tensor, context: Context) -> Tensor:

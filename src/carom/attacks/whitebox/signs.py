@@ -1,13 +1,11 @@
 """Measuring, for each image, whether the model's gradient can be trusted."""
 
-import torch
 from torch import Tensor
 
 from carom.attacks.budget import unit
 from carom.attacks.context import Context
-from carom.attacks.whitebox.margins import value_of
 from carom.engine.isolation import seeded
-from carom.engine.query import Objective
+from carom.engine.query import INPUT, Objective
 
 RANDOM = "random"
 NO_GRADIENT = "no gradient"
@@ -30,7 +28,10 @@ _DIRECTIONS = 3
 _TOO_LITTLE = 0.5
 _TOO_MUCH = 2.5
 _TOO_MUCH_AT_RANDOM = 4.0
-_ALIKE = 0.9
+_ALIKE = 0.9  # A cosine.
+
+MOST_GRADIENTS = 2 * (1 + _DIRECTIONS)
+"""Of one call of `misleads`."""
 
 
 def gradient_at(x: Tensor, objective: Objective, context: Context) -> Tensor:
@@ -57,6 +58,8 @@ def near(x: Tensor, context: Context) -> Tensor:
 
 def misleads(x: Tensor, gradient: Tensor, objective: Objective, context: Context) -> Tensor:
     """Whether the objective changes by far less or more than the gradient predicts."""
+    # carom's random defences make other draws when they are asked for no gradient.
+    wrt = INPUT if context.judge.random else None
 
     def change_along(direction: Tensor) -> tuple[Tensor, Tensor]:
         """The step across x, and the change in the objective."""
@@ -64,7 +67,7 @@ def misleads(x: Tensor, gradient: Tensor, objective: Objective, context: Context
         values = []
         for end in ends:
             with seeded(x.device, 0):
-                values.append(value_of(objective, end, context).double())
+                values.append(context.read(end, objective, wrt=wrt).value.double())
         return (ends[1] - ends[0]).double(), values[1] - values[0]
 
     step, gain = change_along(context.direction(gradient))

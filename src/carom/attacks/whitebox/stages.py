@@ -11,7 +11,6 @@ from carom.attacks.context import Context
 from carom.attacks.estimators.base import State
 from carom.attacks.loop import solve
 from carom.attacks.rules.base import Move, Rule
-from carom.attacks.whitebox.adaptive import EOT
 from carom.attacks.whitebox.margins import margin, value_of
 from carom.draws import Indices, to_device
 from carom.engine.query import take
@@ -20,7 +19,7 @@ from carom.errors import CaromError
 CLEAN = "clean"
 """The stage of an image that the model gets wrong without any attack."""
 
-_COMPARED_DRAWS = 32
+_COMPARED_DRAWS = 16
 
 
 def move_to(goal: Tensor, x: Tensor, context: Context, done: Tensor | None = None) -> Move:
@@ -55,10 +54,10 @@ class Record:
         context = self.context.take(rows).at("offer")
         context = replace(context, draws=context.draws.each(self._offers[rows]))
         self._offers[rows] += 1
-        averaged = context.through(EOT(_COMPARED_DRAWS)) if context.judge.random else context
+        averaged = context.repeated(_COMPARED_DRAWS) if context.judge.random else context
         margins = value_of(margin, x, averaged)
         if self._thorough:
-            always = context.success(x) == 1
+            always = context.among(~(margins < 0)).success(x) == 1
             broken = context.at("again").among(always).success(x) == 1
         else:
             broken = context.fools(x)
