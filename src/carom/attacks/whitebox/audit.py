@@ -67,8 +67,9 @@ class Audit(Staged):
     effort: int = argument(1, "multiplies the length of every search", 1, 5)
 
     def cost(self, step: int, steps: int) -> int:
-        probes = 2 * (2 + signs.MOST_GRADIENTS + len(_STAND_INS))
-        return probes + (3 + len(_STAND_INS)) * _DRAWS * MOST_STEPS * self.effort
+        """A loose bound: that of a random model on which every search runs in full."""
+        probes = 2 * (2 + len(_STAND_INS))
+        return probes + (1 + len(_STAND_INS)) * _DRAWS * MOST_STEPS * self.effort
 
     def run(self, context: Context) -> Tensor:
         return _Auditor(replace(context, alpha=context.eps), self.effort).run()
@@ -146,7 +147,8 @@ class _Auditor:
                 gradient = signs.gradient_at(x, lead, context)
                 is_zero = signs.is_zero(gradient)
                 self._note(signs.ZERO_GRADIENT, rows, is_zero)
-                self._note(signs.MISLEADING, rows, signs.misleads(x, gradient, lead, context) & ~is_zero)
+                if not self.random:  # Its noise would look like a wrong prediction.
+                    self._note(signs.MISLEADING, rows, signs.misleads(x, gradient, lead, context) & ~is_zero)
 
         for through in _STAND_INS:
             try:
@@ -184,7 +186,7 @@ class _Auditor:
 
     def _smooth(self, rows: Indices) -> None:
         def asking(context: Context) -> Context:
-            return context.through(_Neighbours(_NEIGHBOURS)).repeated(_DRAWS // _NEIGHBOURS if self.random else 1)
+            return context.through(_Neighbours(_NEIGHBOURS))
 
         self._search(Guide(SMOOTHED, asking, exact=False, momentum=0.9), rows)
 

@@ -4,8 +4,9 @@ from torch import Tensor
 
 from carom.attacks.budget import unit
 from carom.attacks.context import Context
+from carom.attacks.whitebox.margins import value_of
 from carom.engine.isolation import seeded
-from carom.engine.query import INPUT, Objective
+from carom.engine.query import Objective
 
 RANDOM = "random"
 NO_GRADIENT = "no gradient"
@@ -30,12 +31,9 @@ _TOO_MUCH = 2.5
 _TOO_MUCH_AT_RANDOM = 4.0
 _ALIKE = 0.9  # A cosine.
 
-MOST_GRADIENTS = 2 * (1 + _DIRECTIONS)
-"""Of one call of `misleads`."""
-
 
 def gradient_at(x: Tensor, objective: Objective, context: Context) -> Tensor:
-    """A random model makes the same draws for each of this module's questions, so that its answers compare."""
+    """A random model makes the same draws at each call, so that its gradients compare."""
     with seeded(x.device, 0):
         return context.read(x, objective).gradient
 
@@ -58,16 +56,11 @@ def near(x: Tensor, context: Context) -> Tensor:
 
 def misleads(x: Tensor, gradient: Tensor, objective: Objective, context: Context) -> Tensor:
     """Whether the objective changes by far less or more than the gradient predicts."""
-    # carom's random defences make other draws when they are asked for no gradient.
-    wrt = INPUT if context.judge.random else None
 
     def change_along(direction: Tensor) -> tuple[Tensor, Tensor]:
         """The step across x, and the change in the objective."""
         ends = [x.add(direction, alpha=side * _RADIUS * context.eps).clamp_(0, 1) for side in (-1, 1)]
-        values = []
-        for end in ends:
-            with seeded(x.device, 0):
-                values.append(context.read(end, objective, wrt=wrt).value.double())
+        values = [value_of(objective, end, context).double() for end in ends]
         return (ends[1] - ends[0]).double(), values[1] - values[0]
 
     step, gain = change_along(context.direction(gradient))
