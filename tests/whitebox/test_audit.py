@@ -180,10 +180,19 @@ def test_the_verdict_is_on_the_image_as_it_will_be_saved():
     assert crafted.findings["broken"].count(False) == closed_form(LINEAR[1], X, Y, 10 / 255, "linf")
 
 
+def test_the_margin_that_is_left_is_a_share_of_the_clean_one():
+    model = linear(2)
+    labels = model(X).argmax(1)
+    crafted = carom.attack("audit", eps=0.04).craft(model, X, labels)
+    shares = (model(crafted.images).diff() / model(X).diff()).clamp_min(0).flatten()
+    assert crafted.findings["margin left"] == pytest.approx(shares.tolist())
+
+
 def test_a_mistake_on_the_clean_image_costs_nothing():
     crafted = carom.attack("audit", eps=EPS).craft(LINEAR, X[:2], (Y[:2] + 1) % 3)
     assert torch.equal(crafted.images, X[:2])
     assert crafted.findings["stage"] == ["clean", "clean"]
+    assert crafted.findings["margin left"] == [0, 0]
     assert crafted.gradients == 0
 
 

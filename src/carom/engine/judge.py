@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,5 +38,5 @@ class Judge:
             reached = (predicted == goal) & (best > -torch.inf)  # A row of −inf abstains.
             # An abstention is not the label, so it counts. NaN is no answer at all, so it does not.
             successes += (~reached if engine.targets is None else reached) & ~best.isnan()
-        engine.ledger.forwards[images] += count
+        np.add.at(engine.ledger.forwards, images, count)
         return (successes / count).to(x.device)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from carom.models.model import resize
+from carom.tensors import straight_through
 
 Through = Literal["steps", "detach", "preprocessing", "vote"]
 """How far to go. Each kind includes `steps`.
@@ -40,7 +41,7 @@ Arguments = tuple[Any, ...]
 
 def with_slope(value: Tensor, source: Tensor, slope: Tensor | float = 1.0) -> Tensor:
     """`value`, differentiated as if it were slope·source."""
-    return value.detach() + (slope * (source - source.detach())).to(value.dtype)
+    return straight_through((slope * source).to(value.dtype), value)
 
 
 def unmasked(forward: Callable[[Tensor], Tensor], images: Tensor, through: Through, cut: bool) -> Tensor:
@@ -50,9 +51,8 @@ def unmasked(forward: Callable[[Tensor], Tensor], images: Tensor, through: Throu
     voters = [output for output in mode.layer_outputs if output.shape == logits.shape]
     if through == "vote" and voters:
         logits = torch.stack(voters).mean(0)
-    logits = mode.joined(logits)
     # Where nothing leads back, the gradient is zero.
-    return with_slope(logits, logits + 0 * images.flatten(1)[:, :1])
+    return mode.joined(logits) + 0 * images.flatten(1)[:, :1]
 
 
 def preprocessed(forward: Callable[[Tensor], Tensor], images: Tensor) -> Tensor | None:
@@ -104,10 +104,10 @@ def _stand_in(name: str, args: Arguments, kwargs: dict[str, Any]) -> tuple[Tenso
         return 0.0, _typical(x) > math.pi
     if name in _SIGNS:
         return _widened(x), None
-    offset = x if name in _S_CURVES else _clamp_offset(name, args, kwargs) if name in _CLAMPS else None
-    if offset is None:
-        return None
-    return _widened(offset), _typical(offset) > _SATURATED
+    if name in _S_CURVES:
+        return _widened(x), _typical(x) > _SATURATED
+    offset = _clamp_offset(name, args, kwargs) if name in _CLAMPS else None
+    return None if offset is None else (_widened(offset), _typical(offset) > _SATURATED)
 
 
 def _is_layer(name: str, args: Arguments, kwargs: dict[str, Any]) -> bool:

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -15,7 +14,7 @@ from carom.attacks.loop import finish
 from carom.attacks.part import register
 from carom.attacks.views.base import Copies, View
 from carom.attacks.whitebox import signs
-from carom.attacks.whitebox.climbing import MOST_STEPS, Climb, Guide, Search
+from carom.attacks.whitebox.climbing import Climb, Guide, Search, most_steps
 from carom.attacks.whitebox.differences import estimated_gradient
 from carom.attacks.whitebox.margins import lead_of, likeliest_rivals, margin, random_direction
 from carom.attacks.whitebox.square import Square
@@ -23,10 +22,11 @@ from carom.attacks.whitebox.stages import CLEAN, Record, Staged
 from carom.attacks.whitebox.thresholds import Thresholds
 from carom.draws import Indices
 from carom.engine.hardware import is_out_of_memory
-from carom.engine.query import take
+from carom.engine.query import Objective, take
 from carom.engine.unmasking import Through
 from carom.errors import describe
 from carom.syntax import argument
+from carom.tensors import straight_through
 
 _log = logging.getLogger(__name__)
 
@@ -67,9 +67,12 @@ class Audit(Staged):
     effort: int = argument(1, "multiplies the length of every search", 1, 5)
 
     def cost(self, step: int, steps: int) -> int:
-        """A loose bound: that of a random model on which every search runs in full."""
-        probes = 2 * (2 + len(_STAND_INS))
-        return probes + (1 + len(_STAND_INS)) * _DRAWS * MOST_STEPS * self.effort
+        """A loose bound, for an image on which every search runs in full."""
+        probes = 3 + len(_STAND_INS)
+        searches = 1 + len(_STAND_INS)
+        if_random = searches * _DRAWS * most_steps(is_random=True)
+        otherwise = (searches + 1 + _NEIGHBOURS) * most_steps(is_random=False)
+        return probes + max(if_random, otherwise) * self.effort
 
     def run(self, context: Context) -> Tensor:
         return _Auditor(replace(context, alpha=context.eps), self.effort).run()
@@ -77,11 +80,13 @@ class Audit(Staged):
 
 @dataclass(frozen=True)
 class _Neighbours(View):
+    """Noisy copies. The gradient passes the clipping, so that black and white pixels keep theirs."""
+
     n: int
 
     def __call__(self, x: Tensor, copies: Copies) -> Tensor:
         shaken = x + copies.draws.uniform("noise", x.shape[1:], -copies.eps / 2, copies.eps / 2)
-        return x + (shaken.clamp(0, 1) - x).detach()
+        return straight_through(x, shaken.clamp(0, 1))
 
 
 class _Auditor:
@@ -94,27 +99,34 @@ class _Auditor:
         self.has_gradient = not context.engine.no_gradient
         self.record = Record(context, thorough=True)
         self.signs = {sign: np.zeros(len(context.images), dtype=np.bool_) for sign in signs.SIGNS}
-        self.has_stand_in = np.zeros(len(context.images), dtype=np.bool_)
         self.signs[signs.RANDOM][:] = self.random
         self.signs[signs.NO_GRADIENT][:] = not self.has_gradient
+        self.has_stand_in = np.zeros(len(context.images), dtype=np.bool_)
+        self.failed_stand_ins: set[Through] = set()
 
     def run(self) -> Tensor:
         record = self.record
         if self.context.eps > 0:
-            if self.has_gradient:
-                self._search(Guide(AVERAGED if self.random else MARGIN, self._averaged), record.standing())
-            if record.stands.any():
-                self._unmask(record.standing())
-            masked = self._masked()
-            self._cross_thresholds(record.standing(np.flatnonzero(masked)))
-            self._smooth(record.standing(np.flatnonzero(self.signs[signs.MISLEADING])))
-            self._search_without_gradients(record.standing(np.flatnonzero(masked)))
+            self._attack()
         images = range(len(self.context.images))
         self.context.report("signs", [tuple(sign for sign in self.signs if self.signs[sign][row]) for row in images])
-        self.context.report("margin left", (record.margins / record.clean_margins).nan_to_num(0).clamp(0, 1).tolist())
+        margin_left = (record.margins.clamp_max(0) / record.clean_margins).nan_to_num(0).abs().clamp_max(1)
+        self.context.report("margin left", margin_left.tolist())
         # A useless gradient was not the end of the attack on any image.
         self.context.engine.ledger.excuse(self.context.images)
         return record.close()
+
+    def _attack(self) -> None:
+        record = self.record
+        if self.has_gradient:
+            self._search(Guide(AVERAGED if self.random else MARGIN, self._averaged), record.standing())
+        if not record.stands.any():
+            return
+        self._unmask(record.standing())
+        masked = np.flatnonzero(self._masked())
+        self._cross_thresholds(record.standing(masked))
+        self._smooth(record.standing(np.flatnonzero(self.signs[signs.MISLEADING])))
+        self._search_without_gradients(record.standing(masked))
 
     def _masked(self) -> NDArray[np.bool_]:
         return np.any([found for sign, found in self.signs.items() if sign != signs.RANDOM], axis=0)
@@ -135,34 +147,38 @@ class _Auditor:
         """Test the gradient near the clean image and near the worst point, and follow each stand-in that differs."""
         record = self.record
         context = self.context.take(rows).at("signs")
-        points = [signs.near(x, context) for x in (context.clean, take(record.points, rows))]
-        reading = context.read(points[1], wrt=None)
-        lead = lead_of(likeliest_rivals(reading, 1)[:, 0])
+        worst = signs.near(take(record.points, rows), context)
+        reading = context.read(worst, wrt=None)
         # Gradients are compared on all classes at once, since any of them may be the one that is saturated.
         objective = random_direction(reading.logits.shape[1], context)
         followed = []
         if self.has_gradient:
-            followed.append([signs.gradient_at(x, objective, context) for x in points])
-            for x in points:
-                gradient = signs.gradient_at(x, lead, context)
-                is_zero = signs.is_zero(gradient)
-                self._note(signs.ZERO_GRADIENT, rows, is_zero)
-                if not self.random:  # Its noise would look like a wrong prediction.
-                    self._note(signs.MISLEADING, rows, signs.misleads(x, gradient, lead, context) & ~is_zero)
+            followed.append(signs.gradient_at(worst, objective, context))
+            lead = lead_of(likeliest_rivals(reading, 1)[:, 0])
+            self._test_gradient(rows, signs.near(context.clean, context), lead, context)
+            self._test_gradient(rows, worst, lead, context)
 
         for through in _STAND_INS:
             try:
-                gradients = [signs.gradient_at(x, objective, context.unmasked(through)) for x in points]
+                gradient = signs.gradient_at(worst, objective, context.unmasked(through))
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 _log.info("The model fails under BPDA through %s, so that is left out. %s", through, describe(error))
+                self.failed_stand_ins.add(through)
                 continue
-            differs = _is_new(gradients, followed).cpu().numpy()
+            differs = signs.is_new(gradient, followed).cpu().numpy()
             if through == "preprocessing":  # Skipping a blur or a crop changes the gradient too, to no purpose.
                 differs &= self._masked()[rows]
-            followed.append(gradients)
+            followed.append(gradient)
             self._follow_stand_in(through, record.standing(rows[differs]))
+
+    def _test_gradient(self, rows: Indices, x: Tensor, lead: Objective, context: Context) -> None:
+        gradient = signs.gradient_at(x, lead, context)
+        is_zero = signs.is_zero(gradient)
+        self._note(signs.ZERO_GRADIENT, rows, is_zero)
+        if not self.random:  # Its noise would look like a wrong prediction.
+            self._note(signs.MISLEADING, rows, signs.misleads(x, gradient, lead, context) & ~is_zero)
 
     def _follow_stand_in(self, through: Through, rows: Indices) -> None:
         record = self.record
@@ -176,7 +192,7 @@ class _Auditor:
             self.signs[signs.OUTDONE][rows] |= ~record.stands[rows]
 
     def _cross_thresholds(self, rows: Indices) -> None:
-        if self.context.norm != "l2" or self.random or not len(rows):
+        if self.context.norm != "l2" or self.random or "preprocessing" in self.failed_stand_ins or not len(rows):
             return
         thresholds = Thresholds.measure(self.context.take(rows))
         if thresholds:
@@ -223,12 +239,3 @@ class _Auditor:
             best = finish(Square(resumed_at=first), origin, (last - first) * self.effort, context).state
             self.record.offer(GRADIENT_FREE, rows, best.x)
         return self.record.standing(rows)
-
-
-def _is_new(gradients: list[Tensor], followed: list[list[Tensor]]) -> Tensor:
-    """For each image, whether at some point it has a gradient unlike all those that were followed."""
-    at_points = []
-    for point, gradient in enumerate(gradients):
-        known = [signs.are_alike(gradient, earlier[point]) for earlier in followed]
-        at_points.append(~torch.stack([signs.is_zero(gradient), *known]).any(0))
-    return torch.stack(at_points).any(0)

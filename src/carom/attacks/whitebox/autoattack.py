@@ -109,10 +109,11 @@ class AutoAttack(_Sequence):
         return walks * self.base.cost(step, steps)
 
     def attack(self, record: Record, steps: int) -> None:
-        _apgd(record, CE(), self.base, steps, _DRAWS if self.version == "rand" else 1)
         if self.version == "rand":
+            _apgd(record, CE(), self.base, steps, _DRAWS)
             _apgd(record, DLR(), self.base, steps, _DRAWS)
             return
+        _apgd(record, CE(), self.base, steps, draws=1)
         APGDT(base=self.base).attack(record, steps)
         FABT(base=self.base).attack(record, steps)
         rows = record.standing()

@@ -1,12 +1,13 @@
 """The audit's gradient search: short climbs of the margin, repeated only where one came near."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from carom.attacks.budget import masked, normalise
@@ -30,6 +31,7 @@ from carom.draws import Indices, to_device
 from carom.engine.query import INPUT, Reading, take
 
 Start = Literal["clean", "corner", "detour", "best"]
+"""The clean image, a random point on the budget's edge, a few steps on from one, or the record's point."""
 
 
 class Retry(NamedTuple):
@@ -37,36 +39,45 @@ class Retry(NamedTuple):
 
     rank: int
     reach: float
+
+
+class Round(NamedTuple):
+    """Retries that run side by side. A step has a fixed cost, which matters when few images are near."""
+
     steps: int
     start: Start
+    retries: tuple[Retry, ...]
+
+
+class Aim(NamedTuple):
+    """Which of a search's images make a climb, and towards which class each. With none, they climb the margin."""
+
+    wanted: NDArray[np.bool_]
+    rivals: Tensor | None
 
 
 _FIRST_STEPS = 10
 _RIVALS = 9
+_RIVALS_TOGETHER = 3
 _RIVAL_STEPS = 5
 _DETOUR_STEPS = 3
-_RETRIES = (
-    Retry(0, 0.6, 15, "corner"),
-    Retry(1, 0.5, 15, "corner"),
-    Retry(2, 0.4, 15, "corner"),
-    Retry(3, 0.3, 15, "corner"),
-    Retry(0, 0.3, 20, "detour"),
-    Retry(1, 0.2, 20, "detour"),
-    Retry(0, 0.2, 20, "corner"),
-    Retry(0, 0.12, 20, "detour"),
-    Retry(1, 0.08, 20, "corner"),
-    Retry(0, 0.08, 20, "corner"),
-    Retry(0, 0.05, 20, "detour"),
-    Retry(0, 0.04, 60, "corner"),
+_ROUNDS = (
+    Round(15, "corner", (Retry(0, 0.6), Retry(1, 0.5), Retry(2, 0.4), Retry(3, 0.3))),
+    Round(20, "detour", (Retry(0, 0.3), Retry(1, 0.2), Retry(0, 0.12), Retry(0, 0.05))),
+    Round(20, "corner", (Retry(0, 0.2), Retry(1, 0.08), Retry(0, 0.08))),
+    Round(60, "corner", (Retry(0, 0.04),)),
 )
-_RANDOM_RETRIES = 2  # A random model's noise hides the small differences that the others look for.
+# A random model's noise hides the small differences that more retries would look for.
+_ROUNDS_IF_RANDOM = (Round(15, "corner", (Retry(0, 0.6), Retry(1, 0.5))),)
 _POLISH_STEPS = 30
 _POLISH_STRIDE = 0.5
 
-MOST_STEPS = (
-    1 + _FIRST_STEPS + _RIVALS * _RIVAL_STEPS + sum(retry.steps + _DETOUR_STEPS for retry in _RETRIES) + _POLISH_STEPS
-)
-"""Of one search."""
+
+def most_steps(is_random: bool) -> int:
+    """The gradients that one search can take of its guide, with its look at the clean image."""
+    rounds = _ROUNDS_IF_RANDOM if is_random else _ROUNDS
+    retries = sum((each.steps + _DETOUR_STEPS) * len(each.retries) for each in rounds)
+    return 1 + _FIRST_STEPS + _RIVALS * _RIVAL_STEPS + retries + (_POLISH_STEPS if is_random else 0)
 
 
 @dataclass(frozen=True)
@@ -168,39 +179,47 @@ class Search:
         self._best_leads = self._clean_leads.clone()
 
     def run(self) -> None:
-        everyone = np.ones(len(self._rows), dtype=np.bool_)
-        self._climb(everyone, None, _FIRST_STEPS, "corner")
-        for rivals in self._rivals.T:
-            self._climb(everyone, rivals, _RIVAL_STEPS, "clean")
         is_random = self._record.context.judge.random
-        for retry in _RETRIES[:_RANDOM_RETRIES] if is_random else _RETRIES:
-            if retry.rank < self._rivals.shape[1]:
-                shortfalls, rivals = self._shortfalls().sort(dim=1, stable=True)
-                near = shortfalls[:, retry.rank] < retry.reach * self._guide.reach
-                self._climb(near.cpu().numpy(), rivals[:, retry.rank], retry.steps, retry.start)
+        everyone = np.ones(len(self._rows), dtype=np.bool_)
+        self._climb([Aim(everyone, None)], _FIRST_STEPS, "corner")
+        for some in self._rivals.T.split(_RIVALS_TOGETHER):
+            self._climb([Aim(everyone, rivals) for rivals in some], _RIVAL_STEPS, "clean")
+        for each in _ROUNDS_IF_RANDOM if is_random else _ROUNDS:
+            self._climb(self._aims(each.retries), each.steps, each.start)
         if is_random:
-            self._climb(everyone, None, _POLISH_STEPS, "best")
+            self._climb([Aim(everyone, None)], _POLISH_STEPS, "best")
 
-    def _shortfalls(self) -> Tensor:
+    def _aims(self, retries: Sequence[Retry]) -> list[Aim]:
         gains = self._best_leads - self._clean_leads
-        return torch.where(gains > 0, -self._best_leads / gains, math.inf)
+        shortfalls, rivals = torch.where(gains > 0, -self._best_leads / gains, math.inf).sort(dim=1, stable=True)
+        return [
+            Aim((shortfalls[:, rank] < reach * self._guide.reach).cpu().numpy(), rivals[:, rank])
+            for rank, reach in retries
+            if rank < self._rivals.shape[1]
+        ]
 
-    def _climb(self, wanted: np.ndarray, rivals: Tensor | None, steps: int, start: Start) -> None:
-        """Climb the lead of each image's rival, or else its margin. `wanted` and `rivals` cover all its images."""
+    def _climb(self, aims: Sequence[Aim], steps: int, start: Start) -> None:
+        """One walk, in which an image has a row for each aim that wants it."""
+        record = self._record
         self._climbs += 1  # Also for a climb that nobody needs, so that no image's draws depend on the others.
-        chosen = np.flatnonzero(wanted & self._record.stands[self._rows])
+        numbers, chosen = np.nonzero(np.stack([aim.wanted for aim in aims]) & record.stands[self._rows])
         if not len(chosen):
             return
         rows = self._rows[chosen]
-        context = self._record.context.take(rows).at(self._guide.stage, self._climbs)
-        context = replace(context, alpha=context.eps)
-        objective = margin if rivals is None else lead_of(take(rivals, chosen))
-        rule = Climb(self._guide, _POLISH_STRIDE if start == "best" else 2.0)
+        context = record.context.take(rows).at(self._guide.stage, self._climbs)
+        context = replace(context, draws=context.draws.each(numbers))
+        rivals = [aim.rivals[chosen[numbers == n]] for n, aim in enumerate(aims) if aim.rivals is not None]
+        objective = lead_of(torch.cat(rivals)) if rivals else margin
+        rule = Climb(self._guide, _POLISH_STRIDE) if start == "best" else Climb(self._guide)
         origin = self._origin(start, rows, context.at("start"))
         height = finish(rule, origin, steps * self._effort, context.raising(objective)).state
-        index = to_device(chosen, origin.device)
-        self._best_leads[index] = self._best_leads[index].maximum(height.leads)
-        self._record.offer(self._guide.stage, rows, height.x)
+
+        for number in range(len(aims)):
+            own = np.flatnonzero((numbers == number) & record.stands[rows])
+            if len(own):
+                index = to_device(chosen[own], origin.device)
+                self._best_leads[index] = self._best_leads[index].maximum(take(height.leads, own))
+                record.offer(self._guide.stage, rows[own], take(height.x, own))
 
     def _origin(self, start: Start, rows: Indices, context: Context) -> Tensor:
         clean = context.clean

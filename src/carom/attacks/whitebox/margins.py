@@ -1,7 +1,6 @@
 """By how much a wrong class leads the label. A margin above zero is a mistake."""
 
 import math
-from collections.abc import Callable
 
 from torch import Tensor
 
@@ -52,7 +51,7 @@ def likeliest_rivals(reading: Reading, count: int) -> Tensor:
     return wrong[:, :count]
 
 
-def value_of(objective: Callable[[Reading], Tensor], x: Tensor, context: Context) -> Tensor:
+def value_of(objective: Objective, x: Tensor, context: Context) -> Tensor:
     """The objective at x, from a forward pass alone."""
     return context.read(x, objective, wrt=None).value
 

@@ -43,9 +43,13 @@ def is_zero(gradient: Tensor) -> Tensor:
     return ~gradient.flatten(1).any(1)
 
 
-def are_alike(one: Tensor, other: Tensor) -> Tensor:
-    """Whether two gradients point the same way."""
-    return (unit(one, "l2") * unit(other, "l2")).mean((1, 2, 3)) > _ALIKE
+def is_new(gradient: Tensor, known: list[Tensor]) -> Tensor:
+    """Whether it points somewhere, and not the same way as any known one."""
+    direction = unit(gradient, "l2")
+    new = ~is_zero(gradient)
+    for other in known:
+        new &= (direction * unit(other, "l2")).mean((1, 2, 3)) < _ALIKE
+    return new
 
 
 def near(x: Tensor, context: Context) -> Tensor:
