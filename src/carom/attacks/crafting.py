@@ -117,7 +117,7 @@ class Crafter:
     keep_steps: Collection[int] = ()
 
     def __call__(self, clean: Tensor, labels: Tensor, targets: Tensor | None, mask: Tensor | None = None) -> Group:
-        engine = Engine(self.model.surrogate, labels, targets, self.progress)
+        engine = Engine(self.model.surrogate, labels, targets, self.progress, self.model.unrewritten)
         context = self._context(engine, clean, mask)
         rule = self.recipe.assemble()
         # From the inside out, since a part may run its base to prepare.

@@ -79,6 +79,7 @@ class Engine:
         labels: Tensor,
         targets: Tensor | None,
         progress: Callable[[int], object] | None = None,
+        unrewritten: Callable[[], Surrogate] | None = None,
     ) -> None:
         self.planned_chunk = surrogate.chunk
         """The chunk size at the start. Running out of memory lowers only the surrogate's."""
@@ -89,6 +90,7 @@ class Engine:
         tallies = (torch.zeros(len(labels), dtype=torch.float32, device=surrogate.device) for _ in range(3))
         self.ledger = Ledger(np.zeros(len(labels)), np.zeros(len(labels)), *tallies)
         self._surrogate = surrogate
+        self._unrewritten = unrewritten
         self._progress = progress
         self._reported = 0
 
@@ -176,17 +178,18 @@ class Engine:
         return self._evaluate(replace(batch, inputs=copies), forward).by_site
 
     def _evaluate(self, batch: Batch, query: Query) -> Reading:
+        surrogate = self._unrewritten() if query.true_gradient and self._unrewritten else self._surrogate
         try:
-            return evaluate(self._surrogate, batch, query)
+            return evaluate(surrogate, batch, query)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            if self._surrogate.tuning and not isinstance(error, CaromError):
+            if surrogate.tuning and not isinstance(error, CaromError):
                 raise TuningFailed(describe(error)) from error
             if not _outside(batch.inputs).any():
                 raise
             # The model has taken valid images, so try whether it is these values that it refuses.
-            evaluate(self._surrogate, replace(batch, inputs=batch.inputs.clamp(0, 1)), query)
+            evaluate(surrogate, replace(batch, inputs=batch.inputs.clamp(0, 1)), query)
             raise CaromError(f"{OUTSIDE_THE_RANGE} It failed with {describe(error)}") from error
 
     def _screened(self, gradient: Tensor, batch: Batch) -> Tensor:

@@ -1,8 +1,9 @@
 """From the user's model to a reference and a tuned surrogate, which are kept until the model changes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -52,6 +53,8 @@ class Workload:
 class Prepared(NamedTuple):
     reference: Reference
     surrogate: Surrogate
+    unrewritten: Callable[[], Surrogate]
+    """Gives the form that has the model's true gradient. Most attacks never ask, so it is tuned on the first call."""
 
 
 @dataclass(frozen=True)
@@ -95,12 +98,16 @@ def prepare(model: nn.Module, work: Workload, precision: str, device: torch.devi
     key = (work.images.shape[1:], work.code, needs, fingerprint(model))
     owner = networks(model)[0]
     kept = _KEPT.pop(owner, None)
+
+    def prepared(reference: Reference, surrogate: Surrogate) -> Prepared:
+        return Prepared(reference, surrogate, cache(partial(_unrewritten, reference, surrogate, needs, work)))
+
     if kept and kept.key == key and kept.rows >= rows:
         reference = Reference(model, work.images, habits=kept.surrogate.habits)
         if kept.still_holds(reference):
             _KEPT[owner] = kept
             _check_classes(work, reference)
-            return Prepared(
+            return prepared(
                 reference, kept.surrogate if kept.is_copy else replace(kept.surrogate, model=reference.model)
             )
     del kept  # Frees the old copy before a new one is made.
@@ -118,7 +125,21 @@ def prepare(model: nn.Module, work: Workload, precision: str, device: torch.devi
     _KEPT[owner] = _Kept(key, rows, probe, answer, stored, is_copy)
     if len(_KEPT) > _MOST_KEPT:
         del _KEPT[next(iter(_KEPT))]
-    return Prepared(reference, surrogate)
+    return prepared(reference, surrogate)
+
+
+def _unrewritten(reference: Reference, surrogate: Surrogate, needs: Needs, work: Workload) -> Surrogate:
+    """The surrogate without the rewrites. A copy is kept for as long as the surrogate is."""
+    if not needs.rewrites or surrogate.model is reference.model:
+        return surrogate
+    if surrogate.unrewritten:
+        return surrogate.unrewritten
+    batch = work.batch(reference.model, min(work.rows, surrogate.chunk))
+    with preserved(reference.model, reference.habits.learns):
+        form = Tuner(reference, replace(needs, rewrites=(), chunk=surrogate.chunk), batch, work.objective).tune()
+    if form.model is not reference.model:
+        surrogate.unrewritten = form
+    return form
 
 
 def _check_classes(work: Workload, reference: Reference) -> None:

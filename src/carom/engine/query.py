@@ -160,6 +160,8 @@ class Query:
     """Which of the model's steps get a stand-in on the way back."""
     repeats: int = 1
     """Over how many calls of a random model to average. One call may make a single draw for its whole batch."""
+    true_gradient: bool = False
+    """Whether to leave out the attack's rewrites of the backward pass."""
     baseline: Baseline | None = None
     origins: bool = False
     """Whether the objective needs to know where the views moved the pixels."""

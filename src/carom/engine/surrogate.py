@@ -48,6 +48,8 @@ class Surrogate:
     """The passes that made it."""
     notes: tuple[str, ...] = ()
     """What was tried and dropped, and why."""
+    unrewritten: "Surrogate | None" = None
+    """A second copy without the rewrites of the backward pass, once a query has needed one."""
 
     def __post_init__(self) -> None:
         self.dtype = dtype_of(self.model)
