@@ -142,6 +142,8 @@ HOMES = tuple(f"carom.attacks.{home}" for home in ("backward", "estimators", "lo
 BUILT_IN = sorted({part for part in PARTS.values() if part.__module__.startswith(HOMES)}, key=lambda part: part.name)
 USUAL = {"n": 2, "m": 2, "q": 3, "rounds": 2, "weight": 50}
 UNUSUAL = {"n": 3, "m": 3, "q": 2, "rounds": 1, "margin": 0.9, "late": 0.9, "scale": 1.5, "limit": 0.1, "lr": 1e5}
+# Their arguments matter only for some images. test_adapting.py has such images.
+BUILT_IN = [part for part in BUILT_IN if part.name not in ("Temper", "Rescue")]
 
 
 @pytest.mark.parametrize("part", BUILT_IN, ids=lambda part: part.name)

@@ -64,6 +64,8 @@ class Context:
     """Views that wrappers put before the base's own."""
     look_ahead: Tensor | None = None
     """How far a look-ahead has put x in front of the iterate."""
+    strength: Tensor | None = None
+    """For each row, how much of their full range the views that can be weakened are to use."""
     active: NDArray[np.bool_] | None = None
     """The rows that still need work, once some are done. The engine skips the others, and reads zeros for them."""
 
@@ -84,6 +86,11 @@ class Context:
     @property
     def targets(self) -> Tensor | None:
         return take(self.engine.targets, self.images)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether any row is active."""
+        return self.active is None or bool(self.active.any())
 
     def prepared(self, part: Part) -> Any:
         """What the part's `prepare` gave, lined up with the rows."""
@@ -155,6 +162,10 @@ class Context:
         """The same, with stand-ins for the steps that hide the gradient. The part must set `runs_untuned`."""
         return replace(self, query=replace(self.query, unmasked=through))
 
+    def with_true_gradient(self) -> Self:
+        """The same, without the attack's `Backward` parts. The first use has the engine tune a second copy."""
+        return replace(self, query=replace(self.query, true_gradient=True))
+
     def comparing(self, images: Tensor, layers: Layers) -> Self:
         """The same, with these images' features as `reading.baseline` and `passing.baseline`, copy by copy."""
         return replace(self, query=replace(self.query, baseline=Baseline(images, _listed(layers))))
@@ -185,6 +196,7 @@ class Context:
             ball=self.ball and self.ball.take(rows),
             views=tuple(Drawn(view, draws.take(rows)) for view, draws in self.views),
             look_ahead=take(self.look_ahead, rows),
+            strength=take(self.strength, rows),
             active=take(self.active, rows),
         )
 
@@ -245,7 +257,7 @@ class Context:
     def _ask(self, x: Tensor, query: Query, brief: bool) -> Reading:
         groups = self._groups(query)
         if len(groups) == 1 and len(groups[0]) == len(x):
-            chain = Chain(self.views, self.eps, self.labels, self.partners)
+            chain = Chain(self.views, self.eps, self.labels, self.partners, self.strength)
             return self.engine.read(x, query, self.images, self.draws, chain, brief)
         whole = replace(self, query=query, ball=None, active=None)
         readings = []

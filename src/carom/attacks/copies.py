@@ -45,6 +45,8 @@ class Chain:
     labels: Tensor
     """Of each row."""
     partners: Partners | None
+    strength: Tensor | None = None
+    """Of each row, for the views that can be weakened."""
     only_moving: bool = False
     """Whether to skip the views that move no pixels. Their copies still count."""
 
@@ -63,9 +65,9 @@ class Chain:
                 x = x.index_select(0, to_device(numbers // view.copies - first_input, x.device))
             if self.only_moving and not view.moves_pixels:
                 continue
-            labels = take(self.labels, numbers // per_row)
+            labels, strength = take((self.labels, self.strength), numbers // per_row)
             draws = self._draws(position, numbers, per_row)
-            x = view(x, Copies(numbers % view.copies, draws, self.eps, labels, self.partners))
+            x = view(x, Copies(numbers % view.copies, draws, self.eps, labels, self.partners, strength))
         return x
 
     def origins(self, x: Tensor, start: int, stop: int) -> Tensor | None:

@@ -6,9 +6,9 @@ _ROUGHER = "angle=20,zoom=0.35,noise=0.45"
 
 # A fifth of the copies stay plain. Without them, a model that was not trained on warped images is only weakly attacked.
 PRESETS = {
-    "fast": f"MLFF(q=5,stride=2)-Jitter(n=1,p=0.8)-{_SHARED}",
-    "strong": f"Repeat(n=4)-MLFF(q=5,stride=1.25)-Jitter(n=1,p=0.8,{_ROUGHER})-{_SHARED}",
-    "max": f"Repeat(n=10)-MLFF(q=5)-Jitter(n=2,p=0.8,{_ROUGHER})-{_SHARED}",
+    "fast": f"Rescue-MLFF(q=5,stride=2)-Temper-Jitter(n=1,p=0.8)-{_SHARED}",
+    "strong": f"Repeat(n=4)-Rescue-MLFF(q=5,stride=1.25)-Temper-Jitter(n=1,p=0.8,{_ROUGHER})-{_SHARED}",
+    "max": f"Repeat(n=10)-Rescue-MLFF(q=5)-Temper-Jitter(n=2,p=0.8,{_ROUGHER})-{_SHARED}",
 }
 
 # The rows of the NGI paper's Tables 6 and 7.

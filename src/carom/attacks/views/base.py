@@ -26,6 +26,8 @@ class Copies:
     eps: float
     labels: Tensor
     partners: Partners | None
+    strength: Tensor | None = None
+    """For each row, how much of its full range a view that can be weakened is to use. None is all of it."""
 
     @cached_property
     def draws(self) -> Draws:

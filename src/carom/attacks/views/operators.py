@@ -89,14 +89,25 @@ class Jitter(View):
     high: float = argument(1.1, "largest gain")
 
     def __call__(self, x: Tensor, copies: Copies) -> Tensor:
-        draws, (height, width) = copies.draws, x.shape[2:]
-        rolls = draws.uniform("roll", (2,)) * draws.coin("rolls", self.roll, (2,))
+        draws = copies.draws
+        strength = x.new_ones(len(x)) if copies.strength is None else copies.strength
+        noise = draws.normal("noise", x.shape[1:], self.noise * copies.eps)
+        gain = draws.uniform("gain", (1, 1, 1), self.low, self.high)
+        weight = strength.view(-1, 1, 1, 1)
+        noisy = warp(x, self._warps(x, draws, strength)) + weight * noise
+        jittered = noisy * torch.lerp(torch.ones_like(gain), gain, weight)
+        return torch.where(draws.coin("apply", self.p, (1, 1, 1)), jittered, x)
+
+    def _warps(self, x: Tensor, draws: Draws, strength: Tensor) -> list[Warp]:
+        """The cyclic shift and the affine warp. Shifts and mirrors have no mild form, so they need full strength."""
+        height, width = x.shape[2:]
+        full = strength == 1
+        rolls = draws.uniform("roll", (2,)) * draws.coin("rolls", self.roll, (2,)) * full[:, None]
         roll = Warp.of(x, shift=((rolls[:, 0] * width).floor(), (rolls[:, 1] * height).floor()), cyclic=True)
-        angle, zoom, aspect, across, down = draws.uniform("warp", (5,), -1, 1).T
-        zoom, aspect, mirror = zoom * self.zoom, aspect * self.aspect, 1 - 2 * draws.coin("mirror", self.mirror)
+        mirror = 1 - 2 * (draws.coin("mirror", self.mirror) & full)
+        angle, zoom, aspect, across, down = draws.uniform("warp", (5,), -1, 1).T * strength
+        zoom = zoom * self.zoom
+        aspect = aspect * self.aspect
         scale = (mirror * (zoom + aspect).exp(), (zoom - aspect).exp())
         shift = (across * (self.pan * width / 2), down * (self.pan * height / 2))
-        warped = warp(x, [roll, Warp.of(x, angle=angle * self.angle, scale=scale, shift=shift)])
-        noisy = warped + draws.normal("noise", x.shape[1:], self.noise * copies.eps)
-        jittered = noisy * draws.uniform("gain", (1, 1, 1), self.low, self.high)
-        return torch.where(draws.coin("apply", self.p, (1, 1, 1)), jittered, x)
+        return [roll, Warp.of(x, angle=angle * self.angle, scale=scale, shift=shift)]
