@@ -209,9 +209,10 @@ class _Auditor:
     def _search_without_gradients(self, rows: Indices) -> None:
         """Square from its own start, and then in rounds from each image's worst point, whichever stage found that."""
         record = self.record
+        if self.random:  # Each query costs several draws, and noise drowns the effect of the later, small squares.
+            self._square(rows[~self.has_stand_in[rows]], 0, _QUERIES[0])
+            return
         rows = self._square(rows, 0, _QUERIES[0])
-        if self.random:
-            return  # Noise drowns the effect of the small squares that follow.
         # Where no gradient, even an estimated one, does better than a short search, the search is all that there is.
         unguided = (record.stages == GRADIENT_FREE) | ((record.stages == CLEAN) & ~self.has_stand_in)
         before = record.margins.clone()

@@ -62,10 +62,10 @@ _RIVALS_TOGETHER = 3
 _RIVAL_STEPS = 5
 _DETOUR_STEPS = 3
 _ROUNDS = (
-    Round(15, "corner", (Retry(0, 0.6), Retry(1, 0.5), Retry(2, 0.4), Retry(3, 0.3))),
-    Round(20, "detour", (Retry(0, 0.3), Retry(1, 0.2), Retry(0, 0.12), Retry(0, 0.05))),
-    Round(20, "corner", (Retry(0, 0.2), Retry(1, 0.08), Retry(0, 0.08))),
-    Round(60, "corner", (Retry(0, 0.04),)),
+    Round(15, "corner", (Retry(0, 0.7), Retry(1, 0.5), Retry(2, 0.4), Retry(3, 0.3))),
+    Round(15, "detour", (Retry(0, 0.5), Retry(0, 0.35), Retry(1, 0.35), Retry(0, 0.2), Retry(2, 0.2))),
+    Round(20, "detour", (Retry(0, 0.3), Retry(0, 0.15), Retry(1, 0.15), Retry(0, 0.1), Retry(0, 0.05))),
+    Round(50, "corner", (Retry(0, 0.12), Retry(0, 0.05), Retry(1, 0.05))),
 )
 # A random model's noise hides the small differences that more retries would look for.
 _ROUNDS_IF_RANDOM = (Round(15, "corner", (Retry(0, 0.6), Retry(1, 0.5))),)
