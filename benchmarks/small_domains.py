@@ -167,6 +167,7 @@ TUNED = [
     Domain("crops", crops, augmented(residual, mirror=True), augmented(mean_pooled, mirror=True), (6, 12)),
     Domain("robust crops", crops, mean_pooled, cnn, (12, 24), trained_against=8, epochs=7),
     Domain("digits, transformer", partial(digits, 16), transformer, cnn, (16, 32), epochs=15),
+    Domain("stripes", stripes, partial(mean_pooled, activation=nn.SiLU), max_pooled, (8, 12), epochs=5),
 ]
 """The domains on which the presets were worked out."""
 
@@ -175,8 +176,7 @@ HELD_OUT = [
     Domain("coloured digits", coloured, residual, lenet, (6, 16)),
     Domain("robust coloured digits", coloured, cnn, mlp, (12, 24), trained_against=8),
     Domain("shifted digits", partial(digits, 20), augmented(lenet), augmented(residual), (16, 32), epochs=15),
-    Domain("stripes", stripes, partial(mean_pooled, activation=nn.SiLU), max_pooled, (8, 12), epochs=5),
     Domain("grey crops", partial(crops, 24, 40, "L"), max_pooled, residual, (4, 10)),
     Domain("robust three classes", partial(digits, 16, 3), residual, lenet, (26, 44), trained_against=26, epochs=8),
 ]
-"""Domains that were first attacked once the presets were fixed."""
+"""Domains on which nothing was tuned."""

@@ -33,16 +33,19 @@ def project(x, eps):
     return x.clamp(X - eps, X + eps).clamp(0, 1)
 
 
-class Brightness(nn.Module):
-    """Class 1 if the mean is over a half."""
+class Peak(nn.Module):
+    """Class 1 if any pixel is over a half."""
 
     def forward(self, x):
-        excess = x.mean((1, 2, 3)) - 0.5
+        excess = x.amax((1, 2, 3)) - 0.5
         return torch.stack([-excess, excess], 1)
 
 
-def flat(*levels):
-    return torch.tensor(levels, dtype=torch.float64).view(-1, 1, 1, 1).expand(-1, 1, 4, 6).clone()
+def spots(*levels):
+    """Black images with one pixel at each level."""
+    images = torch.zeros(len(levels), 1, 4, 6, dtype=torch.float64)
+    images[:, 0, 1, 2] = images.new_tensor(levels)
+    return images
 
 
 def test_a_weakened_jitter_has_smaller_ranges_and_neither_rolls_nor_mirrors():
@@ -56,21 +59,20 @@ def test_a_weakened_jitter_has_smaller_ranges_and_neither_rolls_nor_mirrors():
 def test_temper_gives_each_image_the_first_strength_that_its_prediction_survives():
     # The gain is 0.6 at full strength and 0.9 at a quarter. The prediction counts, so the labels may be wrong.
     dimming = "Jitter(n=1,angle=0,zoom=0,aspect=0,pan=0,noise=0,low=0.6,high=0.6)"
-    crafted = carom.attack(f"Temper(bits=20)-{dimming}", steps=1).craft(
-        Brightness(), flat(0.9, 0.7, 0.52, 0.3), [1] * 4
-    )
-    assert crafted.findings["strength"] == [1, 0.25, 0, 1]
-    # One pass is clean. A trial takes 20, or ends with the third slip, which is over a tenth of them.
-    assert crafted.forwards.tolist() == [1 + 20, 1 + 3 + 20, 1 + 3 + 3, 1 + 20]
+    crafted = carom.attack(f"Temper(bits=20)-{dimming}", steps=1).craft(Peak(), spots(0.9, 0.7, 0.52, 0.3), [1] * 4)
+    # The last survives full strength, but so would a blank image.
+    assert crafted.findings["strength"] == [1, 0.25, 0, 0.25]
+    # One pass is clean. A trial takes 20, or ends with the third slip, which is over a tenth. The blanks take 5.
+    assert crafted.forwards.tolist() == [1 + 20 + 5, 1 + 3 + 20, 1 + 3 + 3, 1 + 20 + 5 + 20]
 
 
 @pytest.mark.parametrize(("slip", "strength"), [(0.3, 1), (0.2, 0)])
 def test_temper_counts_the_classes_that_overtake(slip, strength):
-    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1, 5)).double()
+    model = nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(1, 5)).double()
     model[2].weight.data = torch.tensor([[1.0], [0], [0], [0], [0]]).double()
     model[2].bias.data = torch.tensor([0, 0.6, 0.1, 0.1, 0.1]).double()
     halving = "Jitter(n=1,angle=0,zoom=0,aspect=0,pan=0,noise=0,low=0.5,high=0.5)"
-    crafted = carom.attack(f"Temper(strengths=[1],slip={slip})-{halving}", steps=1).craft(model, flat(0.8), [0])
+    crafted = carom.attack(f"Temper(strengths=[1],slip={slip})-{halving}", steps=1).craft(model, spots(0.8), [0])
     assert crafted.findings["strength"] == [strength]  # One of the four other classes overtakes.
 
 
@@ -102,15 +104,7 @@ def test_rescue_climbs_the_true_margin_with_a_falling_step(targets):
 def test_rescue_returns_the_latest_point_that_fooled():
     # This loss leads back to the label, which the images start just short of.
     attack = carom.attack("Rescue(after=0,size=0)-I", eps=0.1, steps=5, loss=lambda logits, classes: logits[:, 1])
-    assert_same(attack(Brightness(), flat(0.47, 0.45, 0.3), [1, 1, 1]), flat(0.49, 0.49, 0.4))
-
-
-def test_an_image_that_stands_the_views_and_fools_the_surrogate_is_attacked_as_without_them():
-    wrong = (Y + 1) % 10
-    base = "MLFF(q=2)-Jitter(n=1)-Soften(share=1)-Rival"
-    crafted = carom.attack(f"Rescue-Temper(slip=1)-{base}", steps=4).craft(MODEL, X, wrong)
-    assert crafted.findings["rescued"] == [False] * 4
-    assert torch.equal(crafted.images, carom.attack(base, steps=4)(MODEL, X, wrong))
+    assert_same(attack(Peak(), spots(0.47, 0.45, 0.3), [1, 1, 1]), spots(0.49, 0.49, 0.4))
 
 
 def test_the_second_copy_is_tuned_only_when_asked_for_and_then_kept(monkeypatch):
@@ -161,3 +155,12 @@ def test_images_that_take_different_paths_stay_independent(patterns):
     assert len(examples) >= 3
     for row in examples.values():
         assert_same(attack(model, images[[row]], labels[[row]]), crafted.images[[row]])
+
+
+def test_an_image_that_stands_the_views_and_fools_the_surrogate_is_attacked_as_without_them(patterns):
+    model, images, labels = patterns
+    base = "MLFF(q=2)-Jitter(n=1,p=0.3)-Soften(share=1)-Rival"
+    crafted = carom.attack(f"Rescue-Temper(slip=1)-{base}").craft(model, images, labels)
+    untouched = (torch.tensor(crafted.findings["strength"]) == 1) & ~torch.tensor(crafted.findings["rescued"])
+    assert untouched.sum() >= 10
+    assert_same(crafted.images[untouched], carom.attack(base)(model, images[untouched], labels[untouched]))

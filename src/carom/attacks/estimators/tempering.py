@@ -52,10 +52,26 @@ class Temper(Estimator):
         for strength in self.strengths:
             trial = replace(context, strength=torch.full_like(chosen, strength))
             passed = self._survivors(clean, logits, undecided, trial)
+            if strength == 1 and passed.any():
+                passed = passed & (self._class_of_blanks(clean, logits, trial.among(passed)) != logits.argmax(1))
             chosen = chosen.masked_fill(passed, strength)
             undecided = undecided & ~passed
         context.report("strength", chosen.tolist())
         return Tolerance(chosen, (chosen < 1).cpu())
+
+    def _passes(self, classes: int) -> int:
+        return math.ceil(self.bits / math.log2(classes))
+
+    def _class_of_blanks(self, clean: Tensor, logits: Tensor, context: Context) -> Tensor:
+        """What the surrogate makes of the copies of a blank in each image's mean colour.
+
+        Rough copies can send every image to one class. A prediction of that class survives them and proves nothing.
+        """
+        blanks = clean.mean((2, 3), keepdim=True).expand_as(clean).contiguous()
+        total = torch.zeros_like(logits)
+        for number in range(math.ceil(self._passes(logits.shape[1]) / 4)):
+            total += logits_at(blanks, self.base.viewing(context.at("blank", number)))
+        return total.argmax(1)
 
     def _survivors(self, clean: Tensor, logits: Tensor, candidates: Tensor, context: Context) -> Tensor:
         """The candidates whose prediction slips little enough. Each leaves the trial as soon as it has failed.
@@ -70,7 +86,7 @@ class Temper(Estimator):
             ahead = reading.logits > reading.logits.gather(1, reading.of(predicted))
             return ahead.sum(1).to(clean.dtype)
 
-        passes = math.ceil(self.bits / math.log2(classes))
+        passes = self._passes(classes)
         allowed = self.slip * passes * (classes - 1)
         overtaken = clean.new_zeros(len(clean))
         for number in range(passes):
