@@ -20,8 +20,8 @@ from audit_references import Measured, closed_form, measure, original, pgd_eot, 
 
 SLACK = 0.005
 """The share of images by which `audit` may be behind."""
-SPEED_UP = {"robust": 10, "masked": 1}
-"""How many times faster it must be, by the kind of model."""
+SPEED_UP = {"robust": 10}
+"""How many times faster it must be, by the kind of model. On the other kinds it must not be slower."""
 
 
 def within_budget(attack: Callable[[], Tensor], clean: Tensor, case: Case) -> Tensor:
@@ -61,7 +61,8 @@ def row(case: Case, name: str) -> str:
         other = f"on mean logits {reference.survivors:g}"
 
     speed_up = theirs.seconds / ours.seconds
-    missed = ["survivors"] * (ours.survivors > limit) + ["time"] * (speed_up < SPEED_UP.get(case.kind, 0))
+    met = {"survivors": ours.survivors <= limit, "time": speed_up >= SPEED_UP.get(case.kind, 1)}
+    missed = [target for target in met if not met[target]]
     budget = f"L∞ {case.eps * 255:.3g}/255" if case.norm == "linf" else f"L2 {case.eps:g}"
     cells = [case.name, budget, f"{ours.survivors:g}", f"{theirs.survivors:g}", other]
     cells += [f"{ours.seconds:.1f}", f"{theirs.seconds:.1f}", f"{speed_up:.1f}×", ", ".join(missed)]
@@ -78,7 +79,8 @@ def main() -> None:
     logging.getLogger("auto-attack").setLevel(logging.ERROR)
 
     cases = [*TUNED, *HELD_OUT, *([imagenet_case(options.imagenet)] if options.imagenet else [])]
-    print(f"| Model | ε | `{options.attack}` | AutoAttack | Also | Seconds | AutoAttack's | Ratio | Missed |")
+    counts = f"`{options.attack}` leaves | The original leaves | Other reference"
+    print(f"| Model | ε | {counts} | Seconds | The original's | Ratio | audit's targets missed |")
     print("|---" * 9 + "|")
     for case in cases:
         if not options.only or case.name in options.only:

@@ -128,9 +128,8 @@ class Climb(Rule):
         gradient = guide.estimate(x, context) if guide.estimate else reading.gradient
         momentum = accumulate(height.momentum, guide.momentum, normalise(masked(gradient, context.mask)))
         done = height.done | is_zero(momentum)
-        return move_to(self._next(x, momentum, context), x, context, done), height._replace(
-            momentum=momentum, done=done
-        )
+        move = move_to(self._next(x, momentum, context), x, context, done)
+        return move, height._replace(momentum=momentum, done=done)
 
     def _next(self, x: Tensor, momentum: Tensor, context: Context) -> Tensor:
         assert context.ball is not None
