@@ -281,7 +281,7 @@ HELD_OUT = [
     Case("rounding, colour", "masked", lambda: before(rounded(15), colour()), coloured, 12 / 255),
     Case("noise inside, L2", "random", lambda: inside(noisy(0.3), robust_l2(), 2), eps=2.0, norm="l2"),
 ]
-"""Cases that were first attacked once the sequence was written, and set none of its constants."""
+"""Cases that were first attacked once the sequence was written."""
 
 
 def imagenet_case(folder: Path, count: int = 8) -> Case:
