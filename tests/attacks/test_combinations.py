@@ -61,7 +61,7 @@ def test_an_image_gets_the_same_draws_alone_and_in_any_order(name, monkeypatch):
     assert_same(attack(MODEL, X[1:2], Y[1:2]), together[1:2])
     assert_same(attack(MODEL, X.flip(0), Y.flip(0)), together.flip(0))
     assert not torch.equal(attack(MODEL, X, Y, seed=1), together)
-    monkeypatch.setattr("carom.engine.preparing.chunk_size", lambda device, pixels: 2)
+    monkeypatch.setattr("carom.engine.forms.chunk_size", lambda device, pixels: 2)
     assert_same(attack(MODEL, X, Y), together)
 
 

@@ -177,7 +177,7 @@ def test_the_shared_guarantees(part, monkeypatch):
     torch.testing.assert_close(MODEL.state_dict(), before, rtol=0, atol=0)
     assert not any(layer._forward_hooks for layer in MODEL.modules())
     # Chunks of three cut through a row's copies.
-    monkeypatch.setattr("carom.engine.preparing.chunk_size", lambda *_: 3)
+    monkeypatch.setattr("carom.engine.forms.chunk_size", lambda *_: 3)
     torch.testing.assert_close(attack(copy.deepcopy(members), X[1:2], Y[1:2]), crafted.images[1:2], rtol=0, atol=1e-9)
 
 

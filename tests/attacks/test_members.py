@@ -203,7 +203,7 @@ def test_the_shared_guarantees(name, around, norm, targeted, monkeypatch):
     assert loss(crafted.images) > loss(X)
     for model, original in zip(models, before, strict=True):
         assert torch.equal(model(X), original(X))
-    monkeypatch.setattr("carom.engine.preparing.chunk_size", lambda device, pixels: 1)
+    monkeypatch.setattr("carom.engine.forms.chunk_size", lambda device, pixels: 1)
     assert ((craft([2, 0]).images - crafted.images[[2, 0]]).abs() > 1e-7).double().mean() < 0.005
 
 

@@ -142,7 +142,7 @@ def test_the_shared_guarantees(name, monkeypatch):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not any(layer._forward_hooks or "forward" in vars(layer) for layer in model.modules())
     # Another order, and chunks that split an image's copies.
-    monkeypatch.setattr("carom.engine.preparing.chunk_size", lambda device, pixels: 3)
+    monkeypatch.setattr("carom.engine.forms.chunk_size", lambda device, pixels: 3)
     torch.testing.assert_close(attack(model, X[[2, 0]], Y[[2, 0]], targets=Y[[2, 0]] + 3), crafted.images[[2, 0]])
 
 

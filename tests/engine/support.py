@@ -11,9 +11,9 @@ import carom
 import tiny
 from carom.draws import Draws
 from carom.engine.evaluation import evaluate
+from carom.engine.forms import forms_of
 from carom.engine.hardware import has_onednn, resolve_precision
 from carom.engine.isolation import isolated
-from carom.engine.preparing import prepare
 from carom.engine.query import Batch, Query
 from carom.models.ensemble import as_model
 from emulation import EmulatedBf16
@@ -35,7 +35,7 @@ def tuned(model, images=IMAGES, precision="full", attack="MI"):
     attack = carom.attack(attack) if isinstance(attack, str | list) else attack
     workload = attack._workload(images, torch.zeros(len(images), dtype=torch.long), None)
     with isolated(CPU, 0):
-        return prepare(as_model(model), workload, precision, CPU).surrogate
+        return forms_of(as_model(model), workload, precision, CPU).surrogate
 
 
 def run(surrogate, images, slope):

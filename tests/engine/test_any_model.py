@@ -207,7 +207,7 @@ def test_a_branch_that_the_checked_images_do_not_take_gives_the_right_gradient(l
                 return self.head(self.norm(self.conv(x)).view(len(x), -1))
             return self.head(self.other(self.conv(x)).flatten(1))
 
-    monkeypatch.setattr("carom.engine.preparing.chunk_size", lambda device, pixels: 1)
+    monkeypatch.setattr("carom.engine.forms.chunk_size", lambda device, pixels: 1)
     torch.manual_seed(0)
     model, labels = Branches().eval(), torch.arange(3)
     images = torch.cat([IMAGES[:1], 0 * IMAGES[:1], IMAGES[1:2]])

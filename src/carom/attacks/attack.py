@@ -27,9 +27,9 @@ from carom.attacks.recipe import Recipe, arrange
 from carom.attacks.rounding import whole_levels
 from carom.attacks.rules.repeat import Repeat
 from carom.engine.engine import TuningFailed
+from carom.engine.forms import Forms, Workload, device_for, forms_of
 from carom.engine.hardware import reusing_memory
 from carom.engine.isolation import isolated, preserved
-from carom.engine.preparing import Prepared, Workload, device_for, prepare
 from carom.engine.surrogate import Surrogate
 from carom.errors import CaromError
 from carom.models.ensemble import as_model
@@ -184,41 +184,41 @@ class Attack:
             mask = None if mask is None else checked_mask(mask, clean)
             work = self._workload(clean, labels, targets)
 
-            def craft_on(prepared: Prepared) -> Crafted:
+            def craft_on(forms: Forms) -> Crafted:
                 crafter = Crafter(
                     recipe=self.parts,
-                    model=prepared,
+                    forms=forms,
                     eps=self.eps,
                     alpha=self.alpha,
                     norm=self.norm,
                     steps=self.total_steps,
                     seed=seed,
-                    partners=self._pool(partners, clean, labels, prepared.surrogate),
+                    partners=self._pool(partners, clean, labels, forms.surrogate),
                     eight_bit=eight_bit,
                     progress=progress,
                     keep_steps=keep_steps,
                 )
-                with preserved(model, prepared.reference.habits.learns):
+                with preserved(model, forms.reference.habits.learns):
                     return self._in_groups(crafter, work, mask)
 
             try:
-                return craft_on(prepare(model, work, precision, place))
+                return craft_on(forms_of(model, work, precision, place))
             except TuningFailed as error:
                 note = f"The surrogate runs untuned, because its tuned form failed during the attack. {error}"
             _log.info("%s", note)
-            crafted = craft_on(prepare(model, replace(work, untuned=True), precision, place))
+            crafted = craft_on(forms_of(model, replace(work, untuned=True), precision, place))
             return replace(crafted, notes=(note, *crafted.notes))
 
     def _in_groups(self, crafter: Crafter, work: Workload, mask: Tensor | None) -> Crafted:
         """One chunk of images at a time keeps the state of the parts small, whatever the batch."""
-        together = crafter.model.surrogate.chunk
+        together = crafter.forms.surrogate.chunk
         groups = []
         for start in range(0, len(work.images), together):
             rows = slice(start, start + together)
             given = [None if each is None else each[rows] for each in (work.targets, mask)]
             groups.append(crafter(work.images[rows], work.labels[rows], *given))
             self._check_cost(groups[-1])
-        return Crafted.of(groups, crafter.model.surrogate)
+        return Crafted.of(groups, crafter.forms.surrogate)
 
     def _workload(self, clean: Tensor, labels: Tensor, targets: Tensor | None) -> Workload:
         parts = self.parts

@@ -17,8 +17,8 @@ from carom.attacks.recipe import Recipe
 from carom.attacks.rounding import narrow, quantise
 from carom.draws import Draws, Indices
 from carom.engine.engine import OUTSIDE_THE_RANGE, Engine, Ledger
+from carom.engine.forms import Forms
 from carom.engine.judge import Judge
-from carom.engine.preparing import Prepared
 from carom.engine.query import Query, take
 from carom.engine.surrogate import Surrogate
 
@@ -105,7 +105,7 @@ class Crafter:
     """All that the groups of one call share."""
 
     recipe: Recipe
-    model: Prepared
+    forms: Forms
     eps: float
     alpha: float
     norm: Norm
@@ -117,7 +117,7 @@ class Crafter:
     keep_steps: Collection[int] = ()
 
     def __call__(self, clean: Tensor, labels: Tensor, targets: Tensor | None, mask: Tensor | None = None) -> Group:
-        engine = Engine(self.model.surrogate, labels, targets, self.progress, self.model.unrewritten)
+        engine = Engine(self.forms.surrogate, labels, targets, self.progress, self.forms.unrewritten)
         context = self._context(engine, clean, mask)
         rule = self.recipe.assemble()
         # From the inside out, since a part may run its base to prepare.
@@ -138,7 +138,7 @@ class Crafter:
         return Group(_within_mask(adversarial, clean, mask), engine.ledger, engine.samples, context.findings, waypoints)
 
     def _context(self, engine: Engine, clean: Tensor, mask: Tensor | None) -> Context:
-        surrogate = self.model.surrogate
+        surrogate = self.forms.surrogate
         originals = clean.to(surrogate.device, surrogate.working_dtype(clean.dtype)).contiguous()
         per_pixel = 1 if self.norm == "linf" else 1 / math.sqrt(clean[0].numel())
         masks = None if mask is None else mask.to(surrogate.device)
@@ -152,7 +152,7 @@ class Crafter:
 
         return Context(
             engine=engine,
-            judge=Judge(self.model.reference, engine, deliver),
+            judge=Judge(self.forms.reference, engine, deliver),
             query=Query.of(self.recipe.plain_objective, len(clean)),
             images=np.arange(len(clean)),
             draws=Draws.of(originals, self.seed),

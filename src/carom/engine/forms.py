@@ -50,7 +50,7 @@ class Workload:
         return Batch(inputs, self.labels[index], targets, index, Draws.of(inputs, 0).each(np.arange(rows)))
 
 
-class Prepared(NamedTuple):
+class Forms(NamedTuple):
     reference: Reference
     surrogate: Surrogate
     unrewritten: Callable[[], Surrogate]
@@ -90,7 +90,7 @@ def device_for(model: nn.Module, images: Tensor, device: str | torch.device | No
     return torch.device("cpu") if beyond_mps else picked
 
 
-def prepare(model: nn.Module, work: Workload, precision: str, device: torch.device) -> Prepared:
+def forms_of(model: nn.Module, work: Workload, precision: str, device: torch.device) -> Forms:
     """The model as the truth, and the fastest form of it that agrees with it on this work."""
     check_initialised(model, "The surrogate")
     needs = _needs(model, work, precision, device)
@@ -99,17 +99,15 @@ def prepare(model: nn.Module, work: Workload, precision: str, device: torch.devi
     owner = networks(model)[0]
     kept = _KEPT.pop(owner, None)
 
-    def prepared(reference: Reference, surrogate: Surrogate) -> Prepared:
-        return Prepared(reference, surrogate, cache(partial(_unrewritten, reference, surrogate, needs, work)))
+    def forms(reference: Reference, surrogate: Surrogate) -> Forms:
+        return Forms(reference, surrogate, cache(partial(_unrewritten, reference, surrogate, needs, work)))
 
     if kept and kept.key == key and kept.rows >= rows:
         reference = Reference(model, work.images, habits=kept.surrogate.habits)
         if kept.still_holds(reference):
             _KEPT[owner] = kept
             _check_classes(work, reference)
-            return prepared(
-                reference, kept.surrogate if kept.is_copy else replace(kept.surrogate, model=reference.model)
-            )
+            return forms(reference, kept.surrogate if kept.is_copy else replace(kept.surrogate, model=reference.model))
     del kept  # Frees the old copy before a new one is made.
 
     reference = Reference(model, work.images, name="The surrogate")
@@ -125,7 +123,7 @@ def prepare(model: nn.Module, work: Workload, precision: str, device: torch.devi
     _KEPT[owner] = _Kept(key, rows, probe, answer, stored, is_copy)
     if len(_KEPT) > _MOST_KEPT:
         del _KEPT[next(iter(_KEPT))]
-    return prepared(reference, surrogate)
+    return forms(reference, surrogate)
 
 
 def _unrewritten(reference: Reference, surrogate: Surrogate, needs: Needs, work: Workload) -> Surrogate:
