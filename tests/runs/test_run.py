@@ -190,9 +190,7 @@ def test_a_random_victim_gets_fresh_and_repeatable_draws(out):
 class Watcher(nn.Module):
     """Abstains on everything, calls .view(), and notes how it was run."""
 
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
+    seen = set()  # noqa: RUF012  (an attribute of the instance would be put back after each call)
 
     def forward(self, images):
         fast = torch.is_autocast_enabled("cpu"), torch.backends.mkldnn.conv.fp32_precision

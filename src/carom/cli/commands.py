@@ -13,7 +13,7 @@ from carom.errors import CaromError
 from carom.syntax import Precision, parse_size
 
 app = typer.Typer(
-    help="Measure how well adversarial images crafted on one classifier fool others.",
+    help="Measure how well adversarial images crafted on one classifier fool others, and audit a model's robustness.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
