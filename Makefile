@@ -25,5 +25,5 @@ bench: .venv/.installed-dev
 # The peers are references for tests and benchmarks. torchattacks pins an old `requests` that it does not need here.
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install --quiet -e ".[dev]"
-	$(BIN)/pip install --quiet --no-deps torchattacks==3.5.1 torchattack==1.7.2
+	$(BIN)/pip install --quiet --no-deps torchattacks==3.5.1 torchattack==1.7.2 pyautoattack==0.2.0
 	touch $@
