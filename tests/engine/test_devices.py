@@ -23,6 +23,7 @@ from engine.support import IMAGES, tuned
 META = torch.device("meta")
 # The others need a real network, or decide on the host when to stop.
 ON_THE_INPUT = {part for part in PARTS.values() if part.__module__.split(".")[2:3] not in (["inside"], ["whitebox"])}
+ON_THE_INPUT -= {carom.parts.Temper, carom.parts.Rescue}  # They ask the user's module for verdicts.
 
 
 @pytest.mark.parametrize("part", sorted(ON_THE_INPUT, key=str), ids=lambda part: part.name)
