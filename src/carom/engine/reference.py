@@ -53,10 +53,15 @@ def dtype_of(model: nn.Module) -> torch.dtype | None:
     return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None)
 
 
+def working_dtype(images: torch.dtype, weights: torch.dtype | None, device: torch.device) -> torch.dtype:
+    """The dtype of a model's input, the perturbation and the momentum: at least fp32."""
+    wide = torch.float64 in (images, weights) and device.type != "mps"
+    return torch.float64 if wide else torch.float32
+
+
 def inputs_for(model: nn.Module, images: Tensor, device: torch.device) -> Tensor:
     """A copy of the images, in at least fp32."""
-    wide = torch.float64 in (images.dtype, dtype_of(model)) and device.type != "mps"
-    return images.to(device, torch.float64 if wide else torch.float32, copy=True).contiguous()
+    return images.to(device, working_dtype(images.dtype, dtype_of(model), device), copy=True).contiguous()
 
 
 def check_initialised(model: nn.Module, name: str) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 
 from carom.engine.hardware import HALF
 from carom.engine.isolation import preserved
-from carom.engine.reference import Habits, dtype_of
+from carom.engine.reference import Habits, dtype_of, working_dtype
 from carom.errors import CaromError
 from carom.models.ensemble import Ensemble
 from carom.sites.survey import Survey
@@ -64,9 +64,7 @@ class Surrogate:
         return _FP16_LIFT if self.lifts and (self.precision == "fp16" or self.dtype == torch.float16) else 1
 
     def working_dtype(self, images: torch.dtype) -> torch.dtype:
-        """The dtype of the perturbation and the momentum: at least fp32."""
-        wide = torch.float64 in (images, self.dtype) and self.device.type != "mps"
-        return torch.float64 if wide else torch.float32
+        return working_dtype(images, self.dtype, self.device)
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:

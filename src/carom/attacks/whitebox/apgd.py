@@ -14,7 +14,7 @@ from carom.attacks.losses import Loss, logit_of, rival_logit
 from carom.attacks.part import register
 from carom.attacks.rules.base import Move, Update
 from carom.attacks.whitebox.margins import lead_of
-from carom.engine.query import Objective, Reading
+from carom.engine.query import Objective, Reading, along_rows
 from carom.syntax import argument
 
 _PAPER = "Croce and Hein 2020, arXiv 2003.01690"
@@ -76,7 +76,7 @@ class Progress(NamedTuple):
 
 
 def choose(rows: Tensor, ours: Tensor, theirs: Tensor) -> Tensor:
-    return torch.where(rows.view(-1, *[1] * (ours.dim() - 1)), ours, theirs)
+    return torch.where(along_rows(rows, ours), ours, theirs)
 
 
 @cache
